@@ -1,0 +1,1 @@
+"""Trajectories, dialects and token segments. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Models, adapters, and log-probs over a tree of shared prefixes."""

@@ -1,0 +1,1 @@
+"""Episodes: engines, tools, sandboxes, environments and rewards."""

@@ -1,0 +1,1 @@
+"""The trainer, its three objectives, and export."""
