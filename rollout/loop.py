@@ -7,6 +7,7 @@ from pydantic import Field
 
 from ..data.settings import Settings
 from ..data.trajectory import Message, Trajectory
+from .agents.window import ContextSettings, training_views
 from .environment import Environment, Session, Task
 from .episode import Episode, StopReason
 from .errors import ContextFull, Outage
@@ -26,6 +27,12 @@ class AgentSettings(Settings):
     """Assistant turns in an episode."""
     tool_timeout_s: float = Field(300, gt=0)
     """A call that takes longer comes back as an error."""
+    context: ContextSettings = Field(default_factory=ContextSettings)
+    """How much of its tool results the model is shown."""
+
+    def training_views(self, trajectory: Trajectory) -> list[Trajectory]:
+        """SFT or DPO data under the context policy: each turn is trained once, in the context it would be shown."""
+        return list(training_views(self.context, trajectory))
 
 
 class Observer:
