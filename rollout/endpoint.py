@@ -37,19 +37,26 @@ BaseUrl = Annotated[str, AfterValidator(check_url)]
 KeyVariable = Annotated[str, AfterValidator(_check_variable)]
 
 
-class EndpointSettings(Settings):
-    """An OpenAI-compatible service."""
-
-    url: BaseUrl
-    """The base URL, usually ending in `/v1`."""
-    model: str
-    """The model's name there."""
+class Connection(Settings):
     api_key_env: KeyVariable | None = None
     """The environment variable that holds the key. Without it no key is sent, not even `OPENAI_API_KEY`."""
     timeout: float = Field(600, gt=0)
     """Seconds to wait for one reply."""
     retries: int = Field(4, ge=0, le=20)
     """Further attempts, with growing pauses, after a lost connection, a rate limit or a server error."""
+
+
+class EndpointSettings(Connection):
+    """An OpenAI-compatible service."""
+
+    url: BaseUrl
+    """The base URL, usually ending in `/v1`."""
+    model: str
+    """The model's name there."""
+
+
+class NotFound(UserError):
+    """The service has no such route or model."""
 
 
 class Refused(Outage):
@@ -126,7 +133,7 @@ class Endpoint:
             remedy = f"Check {settings.api_key_env}." if self._key else "Name the key's variable in `api_key_env`."
             return UserError(f"{settings.url} refused access ({status}). {remedy}")
         if status in (404, 405):
-            return UserError(f"{answer}\nCheck the URL, which usually ends in /v1, and the model '{settings.model}'.")
+            return NotFound(f"{answer}\nCheck the URL, which usually ends in /v1, and the model '{settings.model}'.")
         if status in (400, 413, 422):
             return PromptTooLong(answer) if _TOO_LONG.search(str(error.body)) else Refused(answer)
         return Outage(answer)
