@@ -3,11 +3,13 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, get_type_hints
+from threading import Thread
+from typing import Any
 
 import docstring_parser
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import PydanticInvalidForJsonSchema, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
@@ -15,6 +17,7 @@ from ..data.errors import UserError, suggest
 from ..data.settings import describe_invalid
 from ..data.trajectory import Message, Tool, ToolCall
 from .errors import Outage, ToolError
+from .parameters import Parameters
 
 
 @dataclass(frozen=True)
@@ -26,27 +29,45 @@ class BoundTool:
 ToolLike = BoundTool | Callable[..., Any]
 
 
-def bind(function: Callable[..., Any], *, server: str | None = None) -> BoundTool:
-    """A tool whose schema comes from the function's signature and docstring."""
-    description, arguments_model, parameters = _describe(function)
+def bind(function: Callable[..., Any], *, server: str | None = None, session: object = None) -> BoundTool:
+    """A tool whose schema comes from the function's signature and docstring.
+
+    A parameter named `session` is given the episode's session, and the model never sees it.
+    """
+    description = _describe(function)
+    if description.parameters.hidden and session is None:
+        raise UserError(f"Tool '{function.__name__}' takes the session, so return it as bind(tool, session=session).")
+    supplied = dict.fromkeys(description.parameters.hidden, session)
 
     async def run(arguments: dict[str, Any]) -> str:
         try:
-            checked = arguments_model.model_validate(arguments)
+            named = description.parameters.check(arguments)
         except ValidationError as error:
             raise ToolError(f"Bad arguments. {describe_invalid(error)}") from None
-        named = {field.alias or name: getattr(checked, name) for name, field in arguments_model.model_fields.items()}
-        result = await call_function(function, **named)
+        result = await call_function(function, **named, **supplied)
         return result if isinstance(result, str) else to_json(result, fallback=str).decode()
 
-    return BoundTool(Tool(function.__name__, description, parameters, server), run)
+    return BoundTool(Tool(function.__name__, description.text, description.schema, server), run)
 
 
 async def call_function(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     """Await a user's function, sync or async, without holding up the other episodes."""
     if inspect.iscoroutinefunction(function):
         return await function(*arguments, **named)
-    result = await asyncio.to_thread(function, *arguments, **named)
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function(*arguments, **named))
+        except (StopIteration, SystemExit) as error:  # One would never arrive, and the other would end the run.
+            outcome.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not a pool: a few calls that hang would fill it, and would keep the process from exiting.
+    Thread(target=work, daemon=True).start()
+    result = await asyncio.wrap_future(outcome)
     return await result if inspect.isawaitable(result) else result
 
 
@@ -90,27 +111,28 @@ class _UntitledSchema(GenerateJsonSchema):
         return False
 
 
+@dataclass(frozen=True)
+class _Description:
+    text: str
+    parameters: Parameters
+    schema: dict[str, Any]
+
+
 # Every episode binds its own closures, and building a schema takes a millisecond.
-_descriptions: dict[tuple[Any, ...], tuple[str, type[BaseModel], dict[str, Any]]] = {}
+_descriptions: dict[tuple[Any, ...], _Description] = {}
 
 
-def _describe(function: Callable[..., Any]) -> tuple[str, type[BaseModel], dict[str, Any]]:
-    signature = inspect.signature(function)
-    key = (getattr(function, "__code__", function), function.__name__, function.__doc__, str(signature))
+def _describe(function: Callable[..., Any]) -> _Description:
+    signature = str(inspect.signature(function))
+    key = (getattr(function, "__code__", function), function.__name__, function.__doc__, signature)
     if key not in _descriptions:
         docstring = docstring_parser.parse(inspect.getdoc(function) or "")
         explained = {parameter.arg_name: parameter.description for parameter in docstring.params}
-        hints = get_type_hints(function, include_extras=True)
-        fields: dict[str, Any] = {}
-        for place, (name, parameter) in enumerate(signature.parameters.items()):
-            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise UserError(f"Tool '{function.__name__}': a model cannot pass '{parameter}' by name.")
-            default = ... if parameter.default is parameter.empty else parameter.default
-            description: dict[str, Any] = {"description": explained[name]} if explained.get(name) else {}
-            # Aliases let an argument be called `json`, `schema` or `copy`, which BaseModel has taken.
-            fields[f"argument_{place}"] = (hints.get(name, Any), Field(default, alias=name, **description))
-        model = create_model(function.__name__, __config__=ConfigDict(extra="forbid"), **fields)
-        schema = model.model_json_schema(schema_generator=_UntitledSchema)
-        parameters = {key: value for key, value in schema.items() if key not in ("title", "additionalProperties")}
-        _descriptions[key] = ((docstring.description or "").strip(), model, parameters)
+        parameters = Parameters(function, descriptions=explained, hidden={"session"})
+        try:
+            schema = parameters.model.model_json_schema(schema_generator=_UntitledSchema)
+        except PydanticInvalidForJsonSchema as error:
+            raise UserError(f"Tool '{function.__name__}': {error.message}. Use types that JSON can hold.") from None
+        schema = {key: value for key, value in schema.items() if key not in ("title", "additionalProperties")}
+        _descriptions[key] = _Description((docstring.description or "").strip(), parameters, schema)
     return _descriptions[key]
