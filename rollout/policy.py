@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
+from ..data.errors import UserError
 from ..data.segment import Segment
 from ..data.trajectory import Message, Trajectory
 from .environment import Environment, Script, Task
@@ -18,6 +19,8 @@ class Reply:
     truncated: bool = False
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    out_of_room: bool = False
+    """It was truncated by the end of the context, short of the length that a turn may have."""
 
 
 class Dialogue(ABC):
@@ -26,6 +29,9 @@ class Dialogue(ABC):
     @abstractmethod
     async def reply(self, view: Trajectory, on_text: Callable[[str], None] | None = None) -> Reply:
         """The next turn, given the conversation as the model should see it. May raise ContextFull or Outage."""
+
+    def withdraw(self) -> None:  # noqa: B027
+        """The last reply is rolled back, and will be in no later view."""
 
     def segments(self) -> list[Segment]:
         """Every sampled token, once, in the context that it was sampled in. Only an engine has any."""
@@ -50,13 +56,16 @@ class ScriptedPolicy(Policy):
 class ScriptedDialogue(Dialogue):
     def __init__(self, script: Script) -> None:
         self._script = script
-        self._started = False
+        self._last: Message | None = None
 
     async def reply(self, view: Trajectory, on_text: Callable[[str], None] | None = None) -> Reply:
-        if not self._started:
-            self._started = True
-            return Reply(next(self._script))
         start = len(view.messages)
         while start and view.messages[start - 1].role != "assistant":
             start -= 1
-        return Reply(self._script.send(view.messages[start:]))
+        try:
+            self._last = self._script.send(view.messages[start:]) if self._last else next(self._script)
+        except StopIteration:
+            # Asked for a summary, a finished script repeats its answer.
+            if self._last is None or self._last.tool_calls:
+                raise UserError("The scripted solution ended without an answer.") from None
+        return Reply(self._last)

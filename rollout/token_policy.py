@@ -1,7 +1,7 @@
 """A model on an engine. Sampled ids are kept as they are, and only what the environment adds is tokenised."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from random import Random
 
 import numpy as np
@@ -27,40 +27,17 @@ class TokenPolicy(Policy):
         return TokenDialogue(self, task.id, seed)
 
 
-@dataclass
-class _Context:
-    """A growing segment, and the messages that its ids stand for."""
-
-    ids: list[int] = field(default_factory=list)
-    turns: list[tuple[int, Completion]] = field(default_factory=list)
-    """Each sampled turn, with the position where it starts."""
-    messages: list[Message] = field(default_factory=list)
-
-    def segment(self) -> Segment:
-        weights, logprobs = np.zeros((2, len(self.ids)), np.float32)
-        for start, completion in self.turns:
-            weights[start : start + len(completion.ids)] = 1
-            logprobs[start : start + len(completion.ids)] = completion.logprobs
-        oldest = min(completion.policy_version for _, completion in self.turns)
-        return Segment(np.array(self.ids, np.int32), weights, logprobs, oldest)
-
-
 class TokenDialogue(Dialogue):
     def __init__(self, policy: TokenPolicy, group: str, seed: int) -> None:
         self._policy = policy
         self._group = group
         self._random = Random(seed)
-        self._closed: list[Segment] = []
-        self._context = _Context()
+        self._encoder = _Encoder(policy.chat)
+        self._recorder = _Recorder()
 
     async def reply(self, view: Trajectory, on_text: Callable[[str], None] | None = None) -> Reply:
         policy, chat = self._policy, self._policy.chat
-        added = self._continuation(view)
-        if added is None:
-            self._closed, self._context = self.segments(), _Context()
-            added = chat.prompt(view)
-        context = self._context
-        prompt = context.ids + added
+        prompt = self._encoder.prompt(view)
         room = min(policy.max_length or policy.engine.context_length, policy.engine.context_length) - len(prompt)
         if room <= 0:
             raise ContextFull(f"The conversation is {len(prompt)} tokens long, which leaves no room to reply.")
@@ -73,20 +50,94 @@ class TokenDialogue(Dialogue):
         on_token = text_stream(chat, on_text) if on_text else None
         completion = await policy.engine.generate(prompt, sampling, group=self._group, on_token=on_token)
         turn = chat.parse(completion.ids, view.tools)
-        context.ids = prompt + completion.ids
-        context.turns.append((len(prompt), completion))
-        context.messages = [*view.messages, turn.message]
-        return Reply(turn.message, turn.problem, completion.truncated, len(prompt), len(completion.ids))
+        self._recorder.add(prompt, completion)
+        if not completion.truncated:  # The template must close a turn that has no end.
+            self._encoder.remember(turn.message, completion.ids)
+        out_of_room = completion.truncated and room < policy.sampling.max_tokens
+        return Reply(turn.message, turn.problem, completion.truncated, len(prompt), len(completion.ids), out_of_room)
+
+    def withdraw(self) -> None:
+        self._recorder.withdraw()
 
     def segments(self) -> list[Segment]:
-        return [*self._closed, self._context.segment()] if self._context.turns else self._closed
+        return self._recorder.segments()
 
-    def _continuation(self, view: Trajectory) -> list[int] | None:
-        """The ids that bring the context up to `view`, or None where `view` is not its extension."""
-        seen = self._context.messages
-        if not seen or view.messages[: len(seen)] != seen or self._context.turns[-1][1].truncated:
+
+class _Encoder:
+    """Views to prompts. Only what follows the first message that changed since the last view is encoded again."""
+
+    def __init__(self, chat: ChatFormat) -> None:
+        self._chat = chat
+        self._sampled: dict[int, tuple[Message, list[int]]] = {}
+        """By the identity of the message, since equal turns may have been spelt with different ids."""
+        self._messages: list[Message] = []
+        self._prompt: list[int] = []
+        self._starts: dict[int, int] = {}
+        """For a turn's index in the view, where it starts in the last prompt."""
+
+    def remember(self, turn: Message, ids: list[int]) -> None:
+        self._sampled[id(turn)] = (turn, ids)
+
+    def prompt(self, view: Trajectory) -> list[int]:
+        messages = view.messages
+        pairs = enumerate(zip(messages, self._messages, strict=False))
+        same = next((index for index, (new, old) in pairs if new is not old), min(len(messages), len(self._messages)))
+        starts = {index: start for index, start in self._starts.items() if index <= same}
+        # Step back a turn at a time, to a prompt that is known or that the template writes afresh.
+        end, pieces = len(messages), []
+        while end not in starts and (piece := self._last_piece(view, end)):
+            pieces.append((end, piece[1]))
+            end = piece[0]
+        if end in starts:
+            prompt = self._prompt[: starts[end]]
+        else:
+            prompt = self._chat.prompt(replace(view, messages=messages[:end]))
+            starts = {end: len(prompt)}
+        for end, ids in reversed(pieces):
+            prompt += ids
+            starts[end] = len(prompt)
+        self._messages, self._prompt, self._starts = list(messages), prompt, starts
+        return prompt
+
+    def _last_piece(self, view: Trajectory, end: int) -> tuple[int, list[int]] | None:
+        """The last turn before `end`, and the ids that lead from its prompt to the prompt at `end`, if any do."""
+        turn = next((index for index in reversed(range(end)) if view.messages[index].role == "assistant"), None)
+        if turn is None or (sampled := self._sampled.get(id(view.messages[turn]))) is None:
             return None
-        return self._policy.chat.continuation(view, len(seen) - 1)
+        added = self._chat.continuation(replace(view, messages=view.messages[:end]), turn)
+        return None if added is None else (turn, sampled[1] + added)
+
+
+class _Recorder:
+    """Sampled turns to segments. A turn joins the open segment only if its prompt starts with those very ids."""
+
+    def __init__(self) -> None:
+        self._closed: list[Segment] = []
+        self._ids: list[int] = []
+        self._turns: list[tuple[int, Completion]] = []
+        """Each turn of the open segment, with the position where it starts."""
+
+    def add(self, prompt: list[int], completion: Completion) -> None:
+        if prompt[: len(self._ids)] != self._ids:
+            self._closed, self._turns = self.segments(), []
+        self._ids = prompt + completion.ids
+        self._turns.append((len(prompt), completion))
+
+    def withdraw(self) -> None:
+        self._closed.append(_segment(self._ids, [self._turns.pop()], rolled_back=True))
+        self._ids = self._ids[: self._turns[-1][0] + len(self._turns[-1][1].ids)] if self._turns else []
+
+    def segments(self) -> list[Segment]:
+        return [*self._closed, _segment(self._ids, self._turns)] if self._turns else self._closed
+
+
+def _segment(ids: list[int], turns: list[tuple[int, Completion]], *, rolled_back: bool = False) -> Segment:
+    weights, logprobs = np.zeros((2, len(ids)), np.float32)
+    for start, completion in turns:
+        weights[start : start + len(completion.ids)] = 1
+        logprobs[start : start + len(completion.ids)] = completion.logprobs
+    oldest = min(completion.policy_version for _, completion in turns)
+    return Segment(np.array(ids, np.int32), weights, logprobs, oldest, rolled_back)
 
 
 def text_stream(chat: ChatFormat, on_text: Callable[[str], None]) -> Callable[[int], None]:
