@@ -8,9 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import PurePosixPath
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+WORK = "work"
 
 
 class Folder:
+    """Takes a descriptor of the working folder's parent, since code may remove the folder and make it again."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 
@@ -37,9 +40,12 @@ class Folder:
 
     def _entries(self) -> Iterator[tuple[str, os.stat_result]]:
         for parent, folders, files, descriptor in os.fwalk(dir_fd=self._descriptor):
+            if parent == ".":
+                folders[:], files = [name for name in folders if name == WORK], []
+                continue
             for name in folders + files:
                 with suppress(FileNotFoundError):
-                    yield str(PurePosixPath(parent, name)), os.stat(name, dir_fd=descriptor, follow_symlinks=False)
+                    yield str(PurePosixPath(parent, name).relative_to(WORK)), os.lstat(name, dir_fd=descriptor)
 
     @contextmanager
     def _open(self, path: str, flags: int) -> Iterator[int]:
@@ -48,15 +54,18 @@ class Folder:
             raise PermissionError(errno.EACCES, "Not a relative path inside the working folder", path)
         opened = [os.dup(self._descriptor)]
         try:
-            for name in parts[:-1]:
+            for name in (WORK, *parts[:-1]):
                 if flags & os.O_CREAT:
                     with suppress(FileExistsError):
-                        os.mkdir(name, dir_fd=opened[-1])
+                        os.mkdir(name, 0o755, dir_fd=opened[-1])
                 opened.append(os.open(name, DIRECTORY, dir_fd=opened[-1]))
             # Without O_NONBLOCK, a named pipe would hang the caller.
             opened.append(os.open(parts[-1], flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=opened[-1]))
             if not stat.S_ISREG(os.fstat(opened[-1]).st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file", path)
+            if flags & os.O_CREAT and (owner := os.fstat(self._descriptor)).st_uid != os.geteuid():
+                for descriptor in opened[1:]:  # Root's sandboxes run as another user.
+                    os.fchown(descriptor, owner.st_uid, owner.st_gid)
             yield opened[-1]
         finally:
             for descriptor in opened:

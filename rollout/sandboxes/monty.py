@@ -1,10 +1,12 @@
 """Monty: an interpreter for a subset of Python that has no system calls to misuse."""
 
 import ast
+import asyncio
 import os
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pydantic_monty import (
@@ -19,7 +21,7 @@ from pydantic_monty import (
 
 from ...data.errors import UserError
 from ..errors import Outage
-from .folder import DIRECTORY, Folder
+from .folder import DIRECTORY, WORK, Folder
 from .sandbox import STATE_LOST, Execution, Output, Sandbox, SandboxPool
 from .settings import MEGABYTE, SandboxSettings
 
@@ -61,13 +63,13 @@ class MontySandbox(Sandbox):
                 await self._feed(code.encode(errors="replace").decode(), output)
             except (MontyRuntimeError, MontySyntaxError, MontyCrashedError) as error:
                 return Execution(str(output), await self._explain(error))
+            except asyncio.CancelledError:
+                await self._end_session()
+                raise
             except (MontyError, OSError, RuntimeError) as error:
                 await self._end_session()
                 raise Outage(f"The monty sandbox failed: {error}") from error
         return Execution(str(output))
-
-    async def run_command(self, command: str) -> Execution:
-        raise UserError("The monty sandbox has no shell. Set `sandbox` to bubblewrap or landlock.")
 
     async def close(self) -> None:
         await self._end_session()
@@ -79,6 +81,7 @@ class MontySandbox(Sandbox):
     async def _folder(self) -> Folder:
         if self._files is None:
             self._directory = TemporaryDirectory(prefix="tooltune-sandbox-")
+            Path(self._directory.name, WORK).mkdir()
             self._files = Folder(os.open(self._directory.name, DIRECTORY))
         return self._files
 
@@ -96,7 +99,10 @@ class MontySandbox(Sandbox):
                 assert_message_annotations=False,
             ).__aenter__()
         with MountDir(
-            host_path=self._directory.name, virtual_path="/work", mode="read-write", write_bytes_limit=free_bytes
+            host_path=Path(self._directory.name, WORK),
+            virtual_path="/work",
+            mode="read-write",
+            write_bytes_limit=free_bytes,
         ) as mount:
             value = await self._session.feed_run(
                 _printing_last_expression(code), mount=mount, print_callback=lambda _, text: output.write(text)

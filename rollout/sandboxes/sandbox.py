@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from ...data.errors import UserError
 from ..errors import ToolError
 from .folder import Folder
 from .settings import MEGABYTE, SandboxSettings
@@ -61,9 +62,16 @@ class Sandbox(ABC):
     @abstractmethod
     async def run_python(self, code: str) -> Execution: ...
 
-    @abstractmethod
-    async def run_command(self, command: str) -> Execution:
-        """Run `command` in a new shell that starts in the working folder."""
+    async def run_command(self, command: str, stdin: str = "") -> Execution:
+        """Run `command` in a new bash that starts in the working folder."""
+        raise self.no_shell()
+
+    async def list_processes(self) -> dict[int, str]:
+        """The command line of each of the episode's processes, by id."""
+        raise self.no_shell()
+
+    def no_shell(self) -> UserError:
+        return UserError(f"The {self.settings.name} sandbox has no shell. Set `sandbox` to bubblewrap or landlock.")
 
     @abstractmethod
     async def close(self) -> None: ...

@@ -31,6 +31,9 @@ class SandboxSettings(Settings):
     max_output_chars: int = Field(20_000, ge=100, le=10_000_000)
     """The output that is kept from one call."""
 
+    packages: list[str] = Field(default_factory=lambda: ["numpy", "sympy"])
+    """The installed packages that CPython may import, with those they require. All others are out of sight."""
+
     @model_validator(mode="before")
     @classmethod
     def _accept_bare_name(cls, given: Any) -> Any:
