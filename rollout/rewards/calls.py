@@ -1,6 +1,5 @@
 """Rewards for the calls that the model makes."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +8,9 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 
 from ...data.errors import UserError
+from ...data.openai_format import call_from_openai
 from ...data.trajectory import Tool, ToolCall, Trajectory
+from ...data.values import decoded
 from ..environment import Session, Task
 from .reward import Reward, played_messages
 
@@ -63,12 +64,11 @@ def fits_schema(call: ToolCall, tools: Sequence[Tool]) -> bool:
 
 def expected_calls(task: Task) -> list[ToolCall]:
     try:
-        calls = [call.get("function", call) for call in task.data["expected_calls"]]
-        arguments = [call.get("arguments", {}) for call in calls]
-        arguments = [json.loads(given) if isinstance(given, str) else given for given in arguments]
-        return [ToolCall(call["name"], {**given}) for call, given in zip(calls, arguments, strict=True)]
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise UserError(f"Task {task.id} needs `expected_calls`: a list of `name` and `arguments`.") from None
+        if not isinstance(calls := decoded(task.data.get("expected_calls"), "It"), list):
+            raise UserError("It must be a list of `name` and `arguments`.")
+        return [call_from_openai(call) for call in calls]
+    except UserError as error:
+        raise UserError(f"Task {task.id} needs `expected_calls`. {error}") from None
 
 
 def _attempts(task: Task, trajectory: Trajectory) -> tuple[list[ToolCall], bool]:
@@ -93,7 +93,9 @@ class ExpectedCalls(Reward):
         def with_defaults(call: ToolCall) -> ToolCall:
             schema = next((tool.parameters for tool in trajectory.tools if tool.name == call.name), {})
             described = schema.get("properties", {}).items()
-            defaults = {name: about["default"] for name, about in described if about is not True and "default" in about}
+            defaults = {
+                name: about["default"] for name, about in described if isinstance(about, dict) and "default" in about
+            }
             return ToolCall(call.name, defaults | call.arguments)
 
         return match_calls([*map(with_defaults, made)], [*map(with_defaults, expected_calls(session.task))])

@@ -1,5 +1,7 @@
 """A reward for what the episode leaves behind."""
 
+from typing import Any
+
 from ...data.errors import UserError
 from ...data.trajectory import Trajectory
 from ..environment import Session, Task
@@ -8,34 +10,30 @@ from .reward import Reward
 
 
 class FinalState(Reward):
-    """1 if the working folder holds the task's `expected_files`, and `session.state` its `expected_state`.
+    """1 if `session.state` holds the task's `expected_state`, and the working folder its `expected_files`.
 
-    `expected_files` gives a path's text, or null for a file that must be gone. Other files must be as they were.
+    The task's `removed_files` must be gone, and its other files must be as they were.
     """
 
     allow_extra_files: bool = False
     """Overlook new files that the task does not mention."""
 
     def check(self, task: Task) -> None:
-        files, state = task.data.get("expected_files") or {}, task.data.get("expected_state") or {}
-        well_formed = isinstance(files, dict) and all(isinstance(text, str | None) for text in files.values())
-        if not (well_formed and isinstance(state, dict) and (files or state)):
-            raise UserError(f"Task {task.id} needs `expected_files` (path: text or null) or `expected_state`.")
+        _expectations(task)
 
     async def grade(self, session: Session, trajectory: Trajectory) -> float:
-        self.check(session.task)
-        state, files = session.task.data.get("expected_state") or {}, session.task.data.get("expected_files")
+        state, written, removed = _expectations(session.task)
         if not all(key in session.state and same_value(session.state[key], value) for key, value in state.items()):
             return 0.0
-        return not files or await self._holds(session, files)
+        return not (written or removed) or await self._holds(session, written, removed)
 
-    async def _holds(self, session: Session, changes: dict[str, str | None]) -> bool:
+    async def _holds(self, session: Session, written: dict[str, str], removed: list[str]) -> bool:
         # The host reads the files, so nothing that the model did inside the sandbox can sway the check.
-        expected = {path: content for path, content in session.task.files.items() if path not in changes}
-        expected |= {path: text.encode() for path, text in changes.items() if text is not None}
+        expected = {path: content for path, content in session.task.files.items() if path not in removed}
+        expected |= {path: text.encode() for path, text in written.items()}
         try:
             extra = set(await session.sandbox.list_files()) - expected.keys()
-            if extra & changes.keys() or (extra and not self.allow_extra_files):
+            if extra.intersection(removed) or (extra and not self.allow_extra_files):
                 return False
             for path, content in expected.items():
                 if (await session.sandbox.read_file(path)).rstrip(b"\n") != content.rstrip(b"\n"):
@@ -43,3 +41,10 @@ class FinalState(Reward):
         except OSError:
             return False
         return True
+
+
+def _expectations(task: Task) -> tuple[dict[str, Any], dict[str, str], list[str]]:
+    state, written, removed = (task.data.get(key) for key in ("expected_state", "expected_files", "removed_files"))
+    if not (state or written or removed):
+        raise UserError(f"Task {task.id} needs `expected_state`, `expected_files` or `removed_files`.")
+    return state or {}, written or {}, removed or []

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, SupportsFloat
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ...data.errors import UserError
 from ...data.registry import register_lazy, resolve
@@ -56,7 +56,7 @@ class RewardSettings(Settings):
     """Its factor in the episode's reward."""
     shaping: bool | None = None
     """True keeps it from deciding success. By default, true for `format` and `length` only."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field(default_factory=dict)
     """The reward's own settings."""
 
     @model_validator(mode="before")

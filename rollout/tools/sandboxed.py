@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..environment import Session
 from ..tool import ToolLike
+from .linux import linux_tools
 from .python import mirothinker_python_tools, python_tools
 from .settings import ToolSet
 
@@ -26,6 +27,4 @@ class Linux(ToolSet):
     needs_sandbox = "shell"
 
     async def tools(self, session: Session) -> Sequence[ToolLike]:
-        from .linux import linux_tools
-
         return linux_tools(session)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, ClassVar
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ...data.errors import UserError, suggest
 from ...data.registry import register_lazy, resolve
@@ -56,9 +56,9 @@ class ToolSettings(Settings):
 
     name: str
     """`python`, `mirothinker_python`, `linux`, `mcp`, `web`, `documents`, or a function as `file.py:function`."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field(default_factory=dict)
     """The settings of a tool set."""
-    exclude: list[str] = []
+    exclude: list[str] = Field(default_factory=list)
     """Tools of the set that the model is not given."""
 
     @model_validator(mode="before")
