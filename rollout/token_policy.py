@@ -82,14 +82,14 @@ class _Encoder:
         messages = view.messages
         pairs = enumerate(zip(messages, self._messages, strict=False))
         same = next((index for index, (new, old) in pairs if new is not old), min(len(messages), len(self._messages)))
-        starts = {index: start for index, start in self._starts.items() if index <= same}
         # Step back a turn at a time, to a prompt that is known or that the template writes afresh.
         end, pieces = len(messages), []
-        while end not in starts and (piece := self._last_piece(view, end)):
+        while not (known := end <= same and end in self._starts) and (piece := self._last_piece(view, end)):
             pieces.append((end, piece[1]))
             end = piece[0]
-        if end in starts:
-            prompt = self._prompt[: starts[end]]
+        if known:
+            prompt = self._prompt[: self._starts[end]]
+            starts = {index: start for index, start in self._starts.items() if index <= end}
         else:
             prompt = self._chat.prompt(replace(view, messages=messages[:end]))
             starts = {end: len(prompt)}

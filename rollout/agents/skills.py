@@ -86,6 +86,8 @@ class Skill:
             if (path := Path(front.script).as_posix()) not in files:
                 raise UserError(f"{file}: the script '{front.script}' is not a file in that folder.")
             description, script = f"{description}\n\n{instructions}".strip(), _read_text(file.parent / path)
+        elif "parameters" in given:
+            raise UserError(f"{file} has `parameters` but no `script` to pass them to.")
         elif not instructions:
             raise UserError(f"{file} has neither instructions nor a `script`.")
         placed = {f"skills/{front.name}/{path}": content for path, content in files.items()}
