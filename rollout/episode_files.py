@@ -14,6 +14,11 @@ def episode_file(run: Path, name: str) -> Path:
     return run / "episodes" / f"{name}.jsonl"
 
 
+def row_line(row: Mapping[str, Any]) -> bytes:
+    # Half of a surrogate pair, which a tool can return, becomes its JSON escape.
+    return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
 class RowWriter:
     """Appends whole lines, each handed to the system at once, so a killed process tears the last line at worst."""
 
@@ -23,8 +28,7 @@ class RowWriter:
         self._mend_last_line()
 
     def write(self, row: Mapping[str, Any]) -> None:
-        # Half of a surrogate pair, which a tool can return, becomes its JSON escape.
-        self._stream.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        self._stream.write(row_line(row))
         self._stream.flush()
 
     def close(self) -> None:
@@ -49,8 +53,10 @@ class RowWriter:
         stream.seek(start)
         if start < end and _parse(stream.read()) is not None:
             stream.write(b"\n")
-        else:
+        elif start < end:
             stream.truncate(start)
+        stream.flush()
+        stream.seek(0, 2)
 
 
 def read_rows(file: Path) -> Iterator[dict[str, Any]]:

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from itertools import islice
 
 from ..data.errors import UserError
 from ..data.registry import register_lazy, resolve
+from .agents.graph import check_agents
 from .environment import Environment, Task
 from .episode import Episode
 from .loop import Player
@@ -14,12 +15,24 @@ from .policy import Policy, ScriptedPolicy
 from .settings import PlaySettings
 
 # A provider takes the settings and the environment, and is an async context manager that gives a Policy.
-register_lazy("provider", {"local": f"{__package__}.engines.local:provide", "scripted": f"{__name__}:provide_scripts"})
+register_lazy(
+    "provider",
+    {
+        "local": f"{__package__}.engines.local:provide",
+        "vllm": f"{__package__}.engines.vllm:provide",
+        "openai": f"{__package__}.engines.chat_endpoint:provide",
+        "scripted": f"{__name__}:provide_scripts",
+    },
+)
 
 
 @asynccontextmanager
 async def provide_scripts(settings: PlaySettings, environment: Environment) -> AsyncIterator[Policy]:
     yield ScriptedPolicy(environment)
+
+
+def open_policy(settings: PlaySettings, environment: Environment) -> AbstractAsyncContextManager[Policy]:
+    return resolve("provider", settings.engine.name)(settings, environment)
 
 
 @asynccontextmanager
@@ -29,9 +42,13 @@ async def open_player(settings: PlaySettings, environment: Environment | None = 
         if settings.environment is None:
             raise UserError("The recipe needs an `environment` to play.")
         environment = settings.environment.build()
-    provide = resolve("provider", settings.engine.name)
-    async with environment, provide(settings, environment) as policy:
-        yield Player(environment, policy, settings.agent)
+    check_agents(settings.agent, environment)
+    async with (
+        environment,
+        open_policy(settings, environment) as policy,
+        Player(environment, policy, settings.agent) as player,
+    ):
+        yield player
 
 
 async def play_all(
