@@ -16,6 +16,8 @@ class Tool:
     server: str | None = None
     """The MCP server that offers it, for dialects that group tools."""
     return_type: str | None = None
+    strict: bool | None = None
+    """OpenAI's flag, kept because native templates print it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,3 +64,30 @@ class PreferencePair:
 
     chosen: Trajectory
     rejected: Trajectory
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedTurn:
+    """What a model wrote. With a problem, the message has no calls and holds the text as it was written."""
+
+    message: Message
+    problem: str | None = None
+    """What is wrong with a malformed call, in words for the model."""
+
+
+def match_results(messages: list[Message]) -> dict[int, tuple[int, int]]:
+    """For each result that answers a call: its index, mapped to the calling turn's index and the call's position.
+
+    A result answers the turn just before it: by id where that turn has the id, otherwise in order.
+    """
+    matches = {}
+    turn, waiting = 0, {}
+    for index, message in enumerate(messages):
+        if message.role == "assistant":
+            turn, waiting = index, dict(enumerate(message.tool_calls))
+        elif message.role == "tool" and waiting:
+            named = [position for position, call in waiting.items() if call.id == message.tool_call_id]
+            position = (named or list(waiting))[0]
+            del waiting[position]
+            matches[index] = turn, position
+    return matches

@@ -1,0 +1,120 @@
+"""Fills a cache folder: every source's examples, the validation split and the mix."""
+
+import hashlib
+import json
+import logging
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from .dataset_settings import Source
+from .errors import UserError
+from .examples import ExampleMaker
+from .files import RowError
+from .reading import read_records
+from .store import Example, write_examples
+
+logger = logging.getLogger(__name__)
+_SKIPS_SHOWN = 5
+
+
+def build(folder: Path, maker: ExampleMaker, tools: str | None, seed: int) -> None:
+    settings, counts = maker.settings, maker.counts
+    sources = list(settings.sources)
+    if isinstance(settings.validation, str):
+        sources.append(Source(path=settings.validation))
+    origins, contents, tasks = array("q"), array("q"), array("q")
+
+    def examples() -> Iterator[Example]:
+        for origin, source in enumerate(sources):
+            for example, task_id in _examples(source, maker, tools):
+                origins.append(origin)
+                contents.append(_digest(b"".join(segment.ids.tobytes() for side in example for segment in side)))
+                tasks.append(contents[-1] if task_id is None else _digest(f"{origin}:{task_id!a}".encode()))
+                yield example
+
+    write_examples(folder, examples())
+    origin, content = np.array(origins), np.array(contents)
+    random = np.random.default_rng(seed)
+    if isinstance(settings.validation, str):
+        held_out = origin == len(settings.sources)
+        leaked = held_out & np.isin(content, content[~held_out])
+        counts["validation_rows_also_in_train"] = int(leaked.sum())
+        validation = np.flatnonzero(held_out & ~leaked)
+    else:
+        held_out = _hold_out(np.array(tasks), content, settings.validation or 0.0, random)
+        validation = np.flatnonzero(held_out)
+    train = np.concatenate(
+        [
+            _weighted(np.flatnonzero(~held_out & (origin == number)), source.weight, random)
+            for number, source in enumerate(settings.sources)
+        ]
+    )
+    summary = {name: counts[name] for name in ("rows", "skipped", "filtered", "cut_turns")} | dict(+counts)
+    if not len(train):
+        raise UserError(_nothing_left(summary, maker.max_length))
+    if settings.validation and not len(validation):
+        raise UserError("No row is left for validation: every one repeats a training row or shares its task.")
+    np.save(folder / "train.npy", train)
+    np.save(folder / "validation.npy", validation)
+    with (folder / "trained").open("rb") as trained:
+        fingerprint = hashlib.file_digest(trained, "sha256")
+    fingerprint.update(content[train].tobytes())
+    summary |= {"train": len(train), "validation": len(validation)}
+    described = {"counts": summary, "fingerprint": fingerprint.hexdigest()[:32]}
+    (folder / "summary.json").write_text(json.dumps(described), encoding="utf-8")
+
+
+def _examples(source: Source, maker: ExampleMaker, tools: str | None) -> Iterator[tuple[Example, str | None]]:
+    settings, counts = maker.settings, maker.counts
+
+    def skip(error: RowError) -> None:
+        if not settings.skip_bad_rows:
+            raise UserError(f"{error}\nTo count and skip such rows, set dataset.skip_bad_rows: true.") from None
+        counts.update(["rows", "skipped"])
+        if counts["skipped"] <= _SKIPS_SHOWN:
+            logger.warning("Skipped %s", error)
+
+    columns = {str(ours): theirs for ours, theirs in (settings.columns | source.columns).items()}
+    records = read_records(source.path, source.tools or tools, columns, skip)
+    for record in tqdm(records, desc="Tokenising", unit=" rows", delay=2, disable=None, leave=False):
+        try:
+            example = maker.make(record)
+        except UserError as error:
+            skip(record.error(error))
+            continue
+        counts["rows"] += 1
+        if example:
+            yield example, record.sides[0].task_id
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def _hold_out(tasks: NDArray, content: NDArray, share: float, random: np.random.Generator) -> NDArray[np.bool_]:
+    """Whole tasks are held out, and a row's copies all stay on one side."""
+    groups = np.unique(tasks)
+    if not share or len(groups) < 2:
+        return np.zeros(len(tasks), dtype=bool)
+    size = min(max(round(share * len(groups)), 1), len(groups) - 1)
+    return np.isin(content, content[np.isin(tasks, random.choice(groups, size, replace=False))])
+
+
+def _weighted(rows: NDArray, weight: float, random: np.random.Generator) -> NDArray[np.int64]:
+    if not len(rows):
+        return rows
+    copies, extra = divmod(max(round(weight * len(rows)), 1), len(rows))
+    return np.concatenate([np.tile(rows, copies), np.sort(random.choice(rows, extra, replace=False))])
+
+
+def _nothing_left(counts: dict[str, int], max_length: int | None) -> str:
+    reasons = [f"{number} {name}" for name, number in counts.items() if name.startswith(("filtered_", "skipped"))]
+    message = f"Nothing is left to train on. Of {counts['rows']} rows: {', '.join(reasons).replace('_', ' ')}."
+    if counts.get("filtered_too_long"):
+        message += f" Raise max_length (now {max_length}): `tooltune data inspect --model` shows the lengths."
+    return message

@@ -1,0 +1,53 @@
+"""Trajectories and preference pairs from any source, whatever its layout."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import UserError
+from .files import OnError, RowError, read_rows, read_tools, stop
+from .layouts import read_layout
+from .trajectory import PreferencePair, Tool, Trajectory
+
+Tools = str | Path | Sequence[Tool] | None
+"""Schemas for rows that carry none: the tools, or their file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A row, read."""
+
+    file: str
+    number: int
+    item: Trajectory | PreferencePair
+
+    @property
+    def sides(self) -> tuple[Trajectory, ...]:
+        return (self.item,) if isinstance(self.item, Trajectory) else (self.item.chosen, self.item.rejected)
+
+    def error(self, cause: object) -> RowError:
+        return RowError(self.file, self.number, str(cause))
+
+
+def read_records(
+    source: str | Path, tools: Tools = None, columns: Mapping[str, str] | None = None, on_error: OnError = stop
+) -> Iterator[Record]:
+    """`columns` maps our name for a column to the source's."""
+    schemas = read_tools(tools) if isinstance(tools, str | Path) else list(tools or ())
+    for row in read_rows(source, on_error):
+        try:
+            record = Record(row.file, row.number, read_layout(row.data, columns or {}))
+        except UserError as error:
+            on_error(RowError(row.file, row.number, str(error)))
+            continue
+        for side in record.sides:
+            side.tools = side.tools or list(schemas)
+        yield record
+
+
+def read_trajectories(
+    source: str | Path, tools: Tools = None, columns: Mapping[str, str] | None = None, on_error: OnError = stop
+) -> Iterator[Trajectory]:
+    """Every trajectory of a source. A preference pair gives its chosen side, then its rejected one."""
+    for record in read_records(source, tools, columns, on_error):
+        yield from record.sides
