@@ -16,7 +16,7 @@ REMEDY = (
     "make namespaces, which Docker's defaults and Ubuntu 24.04 deny. In a container, use `sandbox: landlock`. "
     "On Ubuntu, give bwrap an AppArmor profile that allows `userns`."
 )
-ROOT, LINKS, KEEPER_PARENT = "/sandbox", "/run/python", "/run/keeper"
+ROOT, LINKS = "/sandbox", "/run/python"
 
 
 def open_pool(settings: SandboxSettings) -> AbstractAsyncContextManager[SandboxPool]:
@@ -40,7 +40,7 @@ def _prepare(settings: SandboxSettings, runtime: Runtime) -> Launcher:
             wrapper += ["--perms", "0644", "--file", str(descriptors[-1]), path]
         processes = process_rlimit(settings, counted_alone=user != NOBODY)
         config = seccomp | {"user": user, "user_processes": processes, "landlock": None}
-        return Launch([*wrapper, "--remount-ro", "/", "--"], KEEPER_PARENT, LINKS, ROOT, config, tuple(descriptors))
+        return Launch([*wrapper, "--remount-ro", "/", "--"], LINKS, ROOT, config, tuple(descriptors))
 
     return launch
 
@@ -79,5 +79,4 @@ def _mounts(settings: SandboxSettings, runtime: Runtime) -> list[str]:
     for path in runtime.hidden:
         arguments += ["--remount-ro", str(path)]
     mount("--ro-bind", runtime.links, LINKS)
-    mount("--ro-bind", Path(__file__).with_name("inside"), f"{KEEPER_PARENT}/inside")
     return arguments

@@ -1,7 +1,8 @@
 """What the bubblewrap and Landlock sandboxes share: tooltune's side of the talk with an episode's keeper."""
 
+import ast
 import asyncio
-import json
+import marshal
 import os
 import secrets
 import socket
@@ -17,7 +18,7 @@ from typing import Any
 from ...data.errors import UserError
 from ..errors import Outage
 from .folder import Folder
-from .inside.usage import MAX_DEPTH, MAX_FILES, kill_members
+from .inside.usage import MAX_DEPTH, MAX_FILES, TEMPORARY, WORK, kill_members
 from .runtime import Runtime, prepare_runtime
 from .sandbox import STATE_LOST, Execution, Output, Sandbox, SandboxPool
 from .settings import MEGABYTE, SandboxSettings
@@ -33,7 +34,6 @@ class Launch:
     """How to start one keeper. The paths are as the sandbox sees them."""
 
     wrapper: list[str]
-    keeper_parent: str
     links: str
     root: str
     config: dict[str, Any]
@@ -99,7 +99,7 @@ class CPythonSandbox(Sandbox):
         return self._execution(await self._ask(kind="command", command=command, stdin=stdin))
 
     async def list_processes(self) -> dict[int, str]:
-        return {int(pid): line for pid, line in (await self._ask(kind="processes"))["processes"].items()}
+        return (await self._ask(kind="processes"))["processes"]
 
     async def close(self) -> None:
         starting, self._starting = self._starting, None
@@ -107,17 +107,12 @@ class CPythonSandbox(Sandbox):
             with suppress(Outage):
                 _, writer, folder = await starting
                 folder.close()
+                with suppress(OSError):  # Unlike closing, this works even if a forked process has a copy.
+                    writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
                 writer.transport.abort()
         process, self._process = self._process, None
         if process:
-            try:
-                await _until_ended(process)
-            except TimeoutError:
-                process.kill()
-                await _until_ended(process)
-            if os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT).si_status:  # pyright: ignore[reportOptionalMemberAccess]
-                kill_members(process.pid)  # The keeper did not live to do it.
-            process.wait()
+            await _reap(process)
 
     async def _folder(self) -> Folder:
         return (await self._connection())[2]
@@ -135,7 +130,7 @@ class CPythonSandbox(Sandbox):
                 config = self._spawn(theirs)
             async with asyncio.timeout(GRACE_SECONDS):
                 with suppress(ConnectionError):  # What it said before it died is read below.
-                    await asyncio.get_running_loop().sock_sendall(ours, _line(config))
+                    await asyncio.get_running_loop().sock_sendall(ours, _framed(config))
                 await _until_readable(ours.fileno())
                 said, descriptors, *_ = socket.recv_fds(ours, 2**16, 1)
                 if not descriptors:
@@ -144,7 +139,7 @@ class CPythonSandbox(Sandbox):
                             said += more
                     raise OSError(_last_line(said))
             os.set_inheritable(descriptors[0], False)
-            # JSON takes at most six bytes for each byte of output.
+            # An escape takes at most six bytes for each byte of output.
             reader, writer = await asyncio.open_connection(sock=ours, limit=6 * config["output_bytes"] + 8 * MEGABYTE)
             return reader, writer, Folder(descriptors[0])
         except OSError as error:
@@ -156,7 +151,7 @@ class CPythonSandbox(Sandbox):
         launch, settings = self._launcher(), self.settings
         try:
             self._process = subprocess.Popen(
-                [*launch.wrapper, self._runtime.python, "-SPu", "-c", START_KEEPER, launch.keeper_parent],
+                [*launch.wrapper, self._runtime.python, "-SPu", "-c", START_KEEPER, launch.links],
                 stdin=channel,
                 stdout=channel,
                 stderr=channel,
@@ -181,17 +176,17 @@ class CPythonSandbox(Sandbox):
         async with self._turn:
             reader, writer, _ = await self._connection()
             self._requests += 1
-            writer.write(_line({"id": self._requests, **request}))
+            writer.write(_framed({"id": self._requests, **request}))
             try:
                 async with asyncio.timeout(self.settings.timeout_seconds + GRACE_SECONDS):
                     while (line := await reader.readline()).startswith(b"{"):
-                        if (reply := json.loads(line))["id"] == self._requests:
+                        if (reply := ast.literal_eval(line.decode()))["id"] == self._requests:
                             return reply
                     raise OSError(_last_line(line + await reader.read()))
             except asyncio.CancelledError:
-                writer.write(_line({"id": None, "kind": "cancel"}))
+                writer.write(_framed({"id": None, "kind": "cancel"}))
                 raise
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, SyntaxError) as error:
                 raise Outage(f"The {self.settings.name} sandbox failed: {str(error) or 'no answer'}") from error
 
     def _execution(self, reply: dict[str, Any]) -> Execution:
@@ -221,8 +216,8 @@ class CPythonSandbox(Sandbox):
 def _environment(launch: Launch) -> dict[str, str]:
     return {
         "PATH": f"{launch.links}/bin:/usr/bin:/bin:/usr/sbin:/sbin",
-        "HOME": f"{launch.root}/work",
-        "TMPDIR": f"{launch.root}/tmp",
+        "HOME": f"{launch.root}/{WORK}",
+        "TMPDIR": f"{launch.root}/{TEMPORARY}",
         "USER": "user",
         "SHELL": "/bin/bash",
         "LANG": "C.UTF-8",
@@ -236,8 +231,9 @@ def _environment(launch: Launch) -> dict[str, str]:
     }
 
 
-def _line(message: dict[str, Any]) -> bytes:
-    return json.dumps(message).encode() + b"\n"
+def _framed(message: dict[str, Any]) -> bytes:
+    body = marshal.dumps(message)
+    return len(body).to_bytes(4) + body
 
 
 def _last_line(said: bytes) -> str:
@@ -253,9 +249,18 @@ async def _until_readable(descriptor: int) -> None:
         loop.remove_reader(descriptor)
 
 
-async def _until_ended(process: subprocess.Popen[bytes]) -> None:
-    """Leaves it unreaped, so that its id, which is also its session's, cannot pass to another process."""
-    async with asyncio.timeout(GRACE_SECONDS):
-        pause = 0.001
-        while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
-            await asyncio.sleep(pause := min(1.5 * pause, 0.1))
+async def _reap(keeper: subprocess.Popen[bytes]) -> None:
+    ended = os.pidfd_open(keeper.pid)
+    try:
+        try:
+            await asyncio.wait_for(_until_readable(ended), GRACE_SECONDS)
+        except TimeoutError:
+            keeper.kill()
+            await _until_readable(ended)
+        # Until it is reaped its id, which is also its session's, cannot pass to another process.
+        status = os.waitid(os.P_PIDFD, ended, os.WEXITED | os.WNOWAIT)  # noqa: ASYNC222 (it has ended)
+        if status and status.si_status:
+            kill_members(keeper.pid)  # The keeper did not live to do it.
+        keeper.wait()
+    finally:
+        os.close(ended)

@@ -42,7 +42,7 @@ def _prepare(settings: SandboxSettings, runtime: Runtime) -> Launcher:
         root, user = mkdtemp(prefix="episode-", dir=runtime.links.parent), unprivileged_user()
         processes = process_rlimit(settings, counted_alone=user not in (None, NOBODY))
         config = seccomp | {"user": user, "user_processes": processes, "landlock": access | {root: ALL_FILE_ACCESS}}
-        return Launch([], str(Path(__file__).parent), str(runtime.links), root, config)
+        return Launch([], str(runtime.links), root, config)
 
     return launch
 

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import os
+import sys
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -21,7 +22,9 @@ from pydantic_monty import (
 
 from ...data.errors import UserError
 from ..errors import Outage
-from .folder import DIRECTORY, WORK, Folder
+from .folder import DIRECTORY, Folder
+from .inside.repl import MAX_ERROR_CHARS
+from .inside.usage import WORK
 from .sandbox import STATE_LOST, Execution, Output, Sandbox, SandboxPool
 from .settings import MEGABYTE, SandboxSettings
 
@@ -36,7 +39,9 @@ async def open_pool(settings: SandboxSettings) -> AsyncIterator[SandboxPool]:
             # The limit counts CPU time, so that a busy machine does not change rewards. Wall time is a backstop.
             workers = await stack.enter_async_context(
                 AsyncMonty(
-                    max_processes=MAX_WORKERS, execution_clock="cpu", request_timeout=60 + 10 * settings.timeout_seconds
+                    max_processes=MAX_WORKERS,
+                    execution_clock="cpu" if sys.platform == "linux" else "wall",
+                    request_timeout=60 + 10 * settings.timeout_seconds,
                 )
             )
         except (MontyError, OSError, RuntimeError) as error:
@@ -125,7 +130,7 @@ class MontySandbox(Sandbox):
             if message.startswith(start):
                 await self._end_session()
                 return f"{explanation} {STATE_LOST}"
-        return message[: self.settings.max_output_chars]
+        return message[:MAX_ERROR_CHARS]
 
     async def _end_session(self) -> None:
         session, self._session = self._session, None

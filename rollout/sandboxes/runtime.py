@@ -1,5 +1,7 @@
 """The host's files that a CPython sandbox may read: system programs, the interpreter and chosen packages."""
 
+import py_compile
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -24,7 +26,7 @@ SYSTEM = (
 class Runtime:
     python: Path
     links: Path
-    """Holds `bin` and `packages`, which link to the interpreter and to the packages that may be imported."""
+    """Holds links to the interpreter (`bin`) and the packages (`packages`), and the keeper, compiled (`inside`)."""
     readable: list[Path]
     hidden: list[Path]
     """Folders under `readable` in which a verifier or its answers might be installed."""
@@ -55,6 +57,12 @@ def prepare_runtime(folder: Path, package_names: Sequence[str]) -> Runtime:
     for name, target in targets.items():
         (links / name).symlink_to(target)
     _cache_bytecode(packages)
+    keeper = shutil.copytree(
+        Path(__file__).with_name("inside"), links / "inside", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    keeper.chmod(0o755)
+    for source in keeper.glob("*.py"):
+        py_compile.compile(str(source), str(keeper / "__pycache__" / Path(cache_from_source(source.name)).name))
     return Runtime(python, links, readable, hidden, packages)
 
 

@@ -1,6 +1,7 @@
 """What every sandbox offers."""
 
 import asyncio
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -82,7 +83,10 @@ class Sandbox(ABC):
     async def write_file(self, path: str, content: bytes) -> None:
         """Write a file, and any missing parents, at a path relative to the working folder."""
         async with self._turn:
-            (await self._folder()).write(path, content)
+            folder = await self._folder()
+            if folder.used_bytes() + len(content) > self.settings.disk_mb * MEGABYTE:
+                raise OSError(errno.ENOSPC, f"No room within sandbox.disk_mb ({self.settings.disk_mb})", path)
+            folder.write(path, content)
 
     async def read_file(self, path: str) -> bytes:
         """A regular file of the working folder. Anything else, such as a link or a pipe, raises OSError."""

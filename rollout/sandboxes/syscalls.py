@@ -66,11 +66,11 @@ def compile_filter(*, on_host: bool) -> dict[str, Any]:
             add(NOTIFY, " ".join(MEDIATED))
         else:
             add(refuse, "socket", Comparison(0, GREATER, socket.AF_INET6))  # Some families ignore namespaces.
-        with open(os.memfd_create("filter"), "rb") as file:
+        with os.fdopen(os.memfd_create("filter"), "rb") as file:
             if code := library.seccomp_export_bpf(context, file.fileno()):
                 raise OSError(-code, "libseccomp could not compile the filter")
             file.seek(0)
             program = file.read()
     finally:
         library.seccomp_release(context)
-    return {"seccomp": program.hex(), "syscalls": {name: number(name) for name in ("seccomp", *MEDIATED)}}
+    return {"seccomp": program, "syscalls": {name: number(name) for name in ("seccomp", *MEDIATED)}}

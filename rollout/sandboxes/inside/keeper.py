@@ -1,13 +1,12 @@
-# ruff: noqa: PTH
 """The process that looks after one sandbox. It starts confined children, holds them to the limits and ends them.
 
-It runs no model-written code and is out of that code's reach. It talks to tooltune in JSON lines on standard
-input, and cleans up when that closes, so it also does so when tooltune is killed.
+It runs no model-written code and is out of that code's reach. It talks to tooltune on standard input, and cleans up
+when that closes, so it also does so when tooltune is killed. Importing json would add a sixth to its start, so
+requests come in marshalled and replies, which tooltune trusts less, go out as lines of Python literals.
 """
 
-import json
+import marshal
 import os
-import resource
 import select
 import signal
 import socket
@@ -16,14 +15,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from . import confine, metadata, repl, usage
-
-WORK, TEMPORARY = "work", "tmp"
-BUSY_TICK_SECONDS, IDLE_TICK_SECONDS = 0.05, 0.25
-MAX_OPEN_FILES = 256
+from .child import confine_child
+from .watchdog import Stopped, Watchdog
 
 
-class Stopped(Exception):
-    """A limit was passed. The argument is its name."""
+class Child:
+    def __init__(self, pid: int, channel: socket.socket, output_pipe: int) -> None:
+        self.pid, self.channel, self.output_pipe = pid, channel, output_pipe
 
 
 class Keeper:
@@ -34,12 +32,9 @@ class Keeper:
         self.poller.register(host, select.POLLIN)
         self.handlers: dict[int, Callable[[int], None]] = {}
         self.exit_codes: dict[int, int | None] = {}
-        self.python: tuple[int, socket.socket, int] | None = None
+        self.python: Child | None = None
         self.output, self.output_pipe = bytearray(), -1
-        self.cpu_used: dict[int, int | None] = {}
-        self.members: list[int] = []
-        self.changed = False
-        self.next_check = 0.0
+        self.watchdog = Watchdog(config)
         self.stopped_between_calls: str | None = None
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -56,7 +51,7 @@ class Keeper:
                 continue
             if (request := read_message(self.host)) is None:
                 return
-            self.host.sendall(json.dumps({"id": request["id"], **self._handle(request)}).encode() + b"\n")
+            self.host.sendall(ascii({"id": request["id"], **self._handle(request)}).encode() + b"\n")
 
     def end_all(self) -> None:
         while self._reap():
@@ -71,20 +66,19 @@ class Keeper:
         if request["kind"] == "processes":
             lines = {pid: usage.read_proc(pid, "cmdline").replace(b"\0", b" ") for pid in usage.members(os.getpid())}
             if self.python:
-                lines[self.python[0]] = b"python"
+                lines[self.python.pid] = b"python"
             return {
                 "processes": {pid: line[:200].decode(errors="replace").strip() for pid, line in lines.items() if line}
             }
         if stopped := self.stopped_between_calls:
             self.stopped_between_calls = None
             return {"stopped": stopped, "before_call": True, "output": ""}
-        self.changed = True
-        self.next_check = min(self.next_check, time.monotonic() + BUSY_TICK_SECONDS)
+        self.watchdog.expect_work()
         deadline = time.monotonic() + self.config["timeout_seconds"]
         try:
             run = self._run_python if request["kind"] == "python" else self._run_command
             reply = run(request, deadline)
-            self._check_disk([])
+            self.watchdog.check_disk([])
         except Stopped as stop:
             reply = {"stopped": self._stop(stop)}
         if self.output_pipe in self.handlers:
@@ -95,7 +89,7 @@ class Keeper:
     def _run_python(self, request: dict, deadline: float) -> dict:
         if self.python is None:
             self.python = self._start(repl.serve)
-        pid, channel, self.output_pipe = self.python
+        pid, channel, self.output_pipe = self.python.pid, self.python.channel, self.python.output_pipe
         source = _memory_file(request["code"])
         with suppress(OSError):  # A process that has died is noticed below.
             socket.send_fds(channel, [b"."], [source])
@@ -118,21 +112,21 @@ class Keeper:
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             os.execv("/bin/bash", ["bash", "-c", "--", request["command"].encode(errors="replace")])
 
-        pid, channel, self.output_pipe = self._start(become_shell, request["stdin"])
-        channel.close()
-        while self.exit_codes[pid] is None:
+        shell = self._start(become_shell, request["stdin"])
+        shell.channel.close()
+        self.output_pipe = shell.output_pipe
+        while self.exit_codes[shell.pid] is None:
             self._wait_in_call(deadline)
-        return {"exit_code": self.exit_codes.pop(pid)}
+        return {"exit_code": self.exit_codes.pop(shell.pid)}
 
-    def _start(self, run: Callable[[socket.socket], None], stdin: str = "") -> tuple[int, socket.socket, int]:
-        """Fork a confined child. Returns its id, a channel to it, and the pipe of its output."""
+    def _start(self, run: Callable[[socket.socket], None], stdin: str = "") -> Child:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         output, output_end = os.pipe()
         if (pid := os.fork()) == 0:
             try:
                 for target, source in enumerate((_memory_file(stdin), output_end, output_end)):
                     os.dup2(source, target)
-                self._confine(theirs)
+                confine_child(self.config, self.ruleset, theirs)
                 run(theirs)
             except BaseException as error:
                 os.write(2, f"{error}\n".encode(errors="replace"))
@@ -142,49 +136,15 @@ class Keeper:
         theirs.close()
         os.close(output_end)
         ready, listeners, *_ = socket.recv_fds(ours, 1, 1)
-        if not ready:
-            # Background code can kill a new process, but a kernel that refuses to confine one is an outage.
-            if reason := os.read(output, 1000):
-                raise SystemExit(f"cannot confine a process: {reason.decode(errors='replace')}")
+        if not ready and (reason := os.read(output, 1000)):
+            raise SystemExit(f"cannot confine a process: {reason.decode(errors='replace')}")
         for listener in listeners:
             self._watch(listener, lambda it: metadata.answer(it, self.config["syscalls"], self.root))
         ours.setblocking(False)
         os.set_blocking(output, False)
         self._watch(output, self._on_output)
         self.exit_codes[pid] = None
-        return pid, ours, output
-
-    def _confine(self, channel: socket.socket) -> None:
-        config = self.config
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.setpgid(0, 0)
-        confine.prctl(confine.PR_SET_DUMPABLE, 1)  # Lets the keeper measure it.
-        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")  # If the machine runs out of memory, this dies rather than the trainer.
-        os.chdir(self.root)
-        with suppress(OSError):  # Earlier code may have removed or replaced it.
-            make_folders(self.root)
-            os.chdir(WORK)
-        if self.ruleset is not None:
-            confine.enter_landlock(self.ruleset)
-        os.closerange(3, channel.fileno())
-        os.closerange(channel.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-        mediated = self.ruleset is not None
-        program = bytes.fromhex(config["seccomp"])
-        listener = confine.enter_seccomp(program, config["syscalls"]["seccomp"], with_listener=mediated)
-        socket.send_fds(channel, [b"."], [listener] if mediated else [])
-        if mediated:
-            os.close(listener)
-        for kind, limit in (
-            (resource.RLIMIT_DATA, config["memory_bytes"]),
-            (resource.RLIMIT_FSIZE, config["disk_bytes"]),
-            (resource.RLIMIT_NPROC, config["user_processes"]),
-            (resource.RLIMIT_NOFILE, MAX_OPEN_FILES),
-            (resource.RLIMIT_CORE, 0),
-        ):
-            with suppress(ValueError):  # The limit that was inherited is lower still.
-                resource.setrlimit(kind, (limit, limit))
+        return Child(pid, ours, output)
 
     def _wait_in_call(self, deadline: float) -> None:
         if time.monotonic() >= deadline:
@@ -194,7 +154,7 @@ class Keeper:
 
     def _wait(self, deadline: float) -> bool:
         """Deal with the next events. Returns whether tooltune has something to say."""
-        events = dict(self.poller.poll(max(0, min(deadline, self.next_check) - time.monotonic()) * 1000))
+        events = dict(self.poller.poll(max(0, min(deadline, self.watchdog.next_check) - time.monotonic()) * 1000))
         for descriptor, event in events.items():
             if descriptor not in self.handlers:
                 continue
@@ -204,39 +164,17 @@ class Keeper:
                 self.poller.unregister(descriptor)
                 del self.handlers[descriptor]
                 os.close(descriptor)
-                if self.python and self.python[2] == descriptor:
-                    self.python = (*self.python[:2], -1)
-        if time.monotonic() >= self.next_check:
-            self._check_limits()
+                if self.python and self.python.output_pipe == descriptor:
+                    self.python.output_pipe = -1
+        self.watchdog.check_if_due()
         return self.host.fileno() in events
-
-    def _check_limits(self) -> None:
-        # Processes that have used no CPU have used nothing else, which makes an idle sandbox almost free.
-        cpu_used = {pid: usage.cpu_nanoseconds(pid) for pid in self.members}
-        if not self.changed and cpu_used == self.cpu_used:
-            self.next_check = time.monotonic() + IDLE_TICK_SECONDS
-            return
-        self.changed, self.cpu_used, self.members = False, cpu_used, usage.members(os.getpid())
-        measured = [usage.threads_and_resident_bytes(pid) for pid in self.members]
-        if sum(threads for threads, _ in measured) > self.config["max_processes"]:
-            raise Stopped("processes")
-        limit = self.config["memory_bytes"]
-        if sum(size for _, size in measured) > limit and sum(map(usage.proportional_bytes, self.members)) > limit:
-            raise Stopped("memory")
-        self._check_disk(self.members)
-        self.next_check = time.monotonic() + BUSY_TICK_SECONDS
-
-    def _check_disk(self, pids: list[int]) -> None:
-        deleted = usage.deleted_open_bytes(pids, os.stat(self.root).st_dev)
-        if not usage.files_fit(self.root, self.config["disk_bytes"] - deleted):
-            raise Stopped("disk")
 
     def _stop(self, stop: Stopped) -> str:
         self.end_all()
         if usage.files_fit(self.root, self.config["disk_bytes"]) and str(stop) != "disk":
             return str(stop)
         usage.empty_folder(self.root)
-        make_folders(self.root)
+        usage.make_folders(self.root)
         return "disk"
 
     def _watch(self, descriptor: int, handler: Callable[[int], None]) -> None:
@@ -252,7 +190,7 @@ class Keeper:
 
     def _on_child_exit(self, woken: int) -> None:
         os.read(woken, 4096)
-        self.changed = True
+        self.watchdog.expect_work()
         self._reap()
 
     def _reap(self) -> bool:
@@ -269,8 +207,8 @@ class Keeper:
     def _forget_python(self) -> None:
         if self.python:
             with suppress(KeyError):
-                self.poller.unregister(self.python[1])
-            self.python[1].close()
+                self.poller.unregister(self.python.channel)
+            self.python.channel.close()
             self.python = None
 
 
@@ -280,20 +218,15 @@ def _memory_file(text: str) -> int:
     return descriptor
 
 
-def make_folders(root: str) -> None:
-    for name in (WORK, TEMPORARY):
-        with suppress(OSError):
-            os.mkdir(f"{root}/{name}")
-
-
 def read_message(host: socket.socket) -> dict | None:
-    """Takes no more than one line from the socket, so that polling it shows whether another waits."""
-    line = bytearray()
-    while not line.endswith(b"\n"):
-        if not (waiting := host.recv(2**16, socket.MSG_PEEK)):
+    """Reads no further than one message, so that polling the socket shows whether another waits."""
+    header = host.recv(4, socket.MSG_WAITALL)
+    message = bytearray()
+    while missing := int.from_bytes(header) - len(message):
+        if not (part := host.recv(missing)):
             return None
-        line += host.recv(waiting.find(b"\n") + 1 or len(waiting))
-    return json.loads(line)
+        message += part
+    return marshal.loads(message) if message else None
 
 
 def main() -> None:
@@ -305,12 +238,14 @@ def main() -> None:
         os.setsid()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Process 1 is deaf only to signals that it does not handle.
     os.umask(0o022)
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # If the machine runs out of memory, a sandbox dies rather than the trainer.
     if user is not None:
         os.chown(root, user, user)
     confine.drop_privileges(user, pass_closed_folders=bool(config["landlock"]))
     confine.prctl(confine.PR_SET_DUMPABLE, 0)
     confine.prctl(confine.PR_SET_CHILD_SUBREAPER, 1)
-    make_folders(root)
+    usage.make_folders(root)
     keeper = Keeper(host, config)
     try:
         folder = os.open(root, os.O_RDONLY)

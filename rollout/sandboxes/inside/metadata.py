@@ -1,4 +1,3 @@
-# ruff: noqa: PTH
 """Landlock does not govern a file's mode or times, so the keeper changes them on the code's behalf.
 
 It acts on a descriptor whose place it has checked, so that swapping a path or a link meanwhile gains nothing.

@@ -1,8 +1,8 @@
 """The Python process that holds an episode's variables."""
 
 import _ast
+import builtins
 import os
-import site
 import socket
 import sys
 from types import ModuleType
@@ -16,7 +16,7 @@ def serve(keeper: socket.socket) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     sys.argv = [""]
     sys.path.insert(0, "")
-    site.setquit()
+    vars(builtins).update(exit=sys.exit, quit=sys.exit)
     own_pid = os.getpid()
     while descriptors := socket.recv_fds(keeper, 1, 1)[1]:
         with open(descriptors[0], encoding="utf-8") as file:

@@ -1,4 +1,3 @@
-# ruff: noqa: PTH
 """Finding, measuring and ending a sandbox's processes, and measuring and removing its files.
 
 The processes are those in the keeper's session, which seccomp forbids them to leave.
@@ -10,6 +9,7 @@ import stat
 import time
 from contextlib import suppress
 
+WORK, TEMPORARY = "work", "tmp"
 MAX_FILES = 10_000
 MAX_DEPTH = 64
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -110,6 +110,12 @@ def _open_folder(name: str, parent: int | None) -> int:
         return os.open(".", os.O_RDONLY, dir_fd=handle)
     finally:
         os.close(handle)
+
+
+def make_folders(root: str) -> None:
+    for name in (WORK, TEMPORARY):
+        with suppress(OSError):
+            os.mkdir(f"{root}/{name}")
 
 
 def empty_folder(root: str) -> None:
