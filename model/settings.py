@@ -1,9 +1,11 @@
 """Which model to load, and the shape of its adapter."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
+from ..data.errors import UserError
 from ..data.settings import Settings
 
 
@@ -33,3 +35,15 @@ class LoraSettings(Settings):
     """The layers that get an adapter."""
     modules_to_save: list[str] = []
     """Layers trained in full, such as `embed_tokens` and `lm_head`."""
+
+
+def find_adapter(name: str) -> str:
+    """The adapter that `name` stands for: a PEFT folder, a run folder that holds one, or a Hub id."""
+    folder = Path(name).expanduser()
+    for candidate in (folder, folder / "adapter"):
+        if (candidate / "adapter_config.json").is_file():
+            return str(candidate)
+    could_be_hub_id = len(folder.parts) == 2 and not folder.parent.exists() and folder.parts[0] != "runs"
+    if not could_be_hub_id:
+        raise UserError(f"adapter: there is no adapter in '{name}'. Has the stage that writes it finished?")
+    return name

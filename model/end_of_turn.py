@@ -1,0 +1,31 @@
+"""A base model may never have been trained to write the token that ends a turn, and LoRA cannot teach it to."""
+
+from typing import Any
+
+import torch
+
+from ..data.chat_format import ChatFormat
+from ..data.errors import UserError
+
+
+@torch.no_grad()
+def check_end_of_turn(model: Any, chat: ChatFormat) -> None:
+    """A token that was never a target has a row of zeros in the LM head, or the same row as other such tokens."""
+    head = model.get_output_embeddings()
+    weight = head.weight
+    if (
+        any(parameter.requires_grad for parameter in head.parameters())
+        or weight.ndim != 2
+        or not weight.is_floating_point()
+    ):
+        return
+    row = weight[chat.end_of_turn_id].float()
+    others = sorted(
+        {*chat.tokenizer.added_tokens_decoder, *range(len(chat.tokenizer), len(weight))} - {chat.end_of_turn_id}
+    )
+    likeness = torch.cosine_similarity(weight[[token for token in others if token < len(weight)]].float(), row[None])
+    if row.abs().max() < 1e-12 or (likeness > 0.9999).any():
+        raise UserError(
+            f"This model was never trained to write {chat.tokenizer.decode(chat.end_of_turn_id)}, so it would never end "
+            "a turn. Use its Instruct version, or set lora.modules_to_save to [embed_tokens, lm_head]."
+        )

@@ -1,0 +1,145 @@
+"""Load a base model, and give it an adapter."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
+from torch import nn
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.utils import logging as transformers_logging
+
+from ..data.errors import UserError
+from .attention import ATTENTION_NAME
+from .hardware import choose_device, choose_dtype, keep_freed_memory
+from .head import FrozenHead
+from .lora import fuse_lora_layers
+from .settings import LoraSettings, ModelSettings, find_adapter
+from .sharing import dropout_obstacle, sharing_obstacle
+from .tree_model import REFERENCE, TreeModel
+
+logger = logging.getLogger(__name__)
+
+
+def load_model(settings: ModelSettings) -> PreTrainedModel | PeftModel:
+    """A model to sample from, with `settings.adapter` if there is one."""
+    adapter = settings.adapter and find_adapter(settings.adapter)
+    model = load_base(settings)
+    return (attach_adapter(model, adapter, trainable=False) if adapter else model).eval()
+
+
+def load_for_training(
+    settings: ModelSettings, lora: LoraSettings | None, *, reference: bool = False, share_prefixes: bool = True
+) -> TreeModel:
+    """Continue `settings.adapter`, or start a new one. `reference` keeps a frozen copy of the starting point."""
+    adapter = settings.adapter and find_adapter(settings.adapter)
+    if adapter and lora:
+        _refuse_other_shape(adapter, lora)
+    base = load_base(settings)
+    if adapter:
+        model = attach_adapter(base, adapter, trainable=True)
+        if reference:
+            model.load_adapter(adapter, REFERENCE, torch_device="cpu")
+            model.set_adapter("default")
+    else:
+        config = LoraConfig(task_type="CAUSAL_LM", **(lora or LoraSettings()).model_dump())
+        try:
+            model = get_peft_model(base, config)
+        except ValueError as error:
+            raise UserError(f"lora: {error}") from None
+    return as_tree_model(model, share_prefixes)
+
+
+def as_tree_model(peft_model: Any, share_prefixes: bool = True) -> TreeModel:
+    base = peft_model.get_base_model()
+    fuse_lora_layers(base)
+    head = base.get_output_embeddings()
+    if type(head) is nn.Linear and not any(weight.requires_grad for weight in head.parameters()):
+        head.__class__ = FrozenHead
+    peft_model.__class__ = TreeModel
+    if share_prefixes:
+        if obstacle := sharing_obstacle(base) or dropout_obstacle(base):
+            logger.warning(f"Training this model without shared prefixes, which is slower: {obstacle}.")
+        else:
+            base.set_attn_implementation(ATTENTION_NAME)
+            peft_model.shares_prefixes = True
+    return peft_model
+
+
+def load_base(settings: ModelSettings) -> PreTrainedModel:
+    device = choose_device(settings.device)
+    dtype = choose_dtype(device, settings.dtype)
+    if device.type == "cpu":
+        keep_freed_memory()
+    options: dict[str, Any] = {} if is_deepspeed_zero3_enabled() else {"device_map": {"": device}}
+    if settings.load_in_4bit:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    transformers_logging.disable_progress_bar()
+    try:
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            settings.model, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load the model '{settings.model}': {error}") from None
+    if getattr(model.config, "attn_logit_softcapping", None):
+        # SDPA silently leaves the soft cap out.
+        model.set_attn_implementation("eager")
+    return model
+
+
+def attach_adapter(base: PreTrainedModel, adapter: str, *, trainable: bool) -> PeftModel:
+    """PEFT only warns when an adapter's weights find no layer, and such an adapter does nothing."""
+    misfit = f"The adapter {adapter} does not fit the model {base.name_or_path}"
+    config = _read_config(adapter)
+    config.task_type = "CAUSAL_LM"
+    try:
+        model = PeftModel.from_pretrained(base, adapter, is_trainable=trainable, config=config, torch_device="cpu")
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"{misfit}: {str(error)[:400]}") from None
+    stored = {name for name in load_peft_weights(adapter, device="cpu") if "lora_" in name}
+    expected = {name for name in get_peft_model_state_dict(model, save_embedding_layers=False) if "lora_" in name}
+    if stray := sorted(stored ^ expected):
+        raise UserError(f"{misfit}: {len(stray)} weights are on one side only, such as {stray[0]}.")
+    fuse_lora_layers(model)
+    return model
+
+
+def save_adapter(model: PeftModel, folder: Path, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+    """Write the trained adapter as plain PEFT, without the reference."""
+    model.save_pretrained(
+        str(folder), selected_adapters=["default"], state_dict=state_dict, save_embedding_layers=False
+    )
+
+
+def _read_config(adapter: str) -> LoraConfig:
+    try:
+        config = PeftConfig.from_pretrained(adapter)
+    except (OSError, ValueError) as error:
+        raise UserError(f"adapter: '{adapter}' is not a run folder, a PEFT adapter or a Hub id: {error}") from None
+    if not isinstance(config, LoraConfig):
+        raise UserError(f"adapter: '{adapter}' is a {config.peft_type} adapter, and only LoRA is supported.")
+    return config
+
+
+def _refuse_other_shape(adapter: str, lora: LoraSettings) -> None:
+    config = _read_config(adapter)
+    for key in sorted(lora.model_fields_set):
+        asked, stored = getattr(lora, key), getattr(config, key)
+        if key in ("target_modules", "modules_to_save"):
+            # PEFT stores "all-linear" as the layers that it stood for.
+            same = asked in ("all-linear", stored) or _leaf_names(asked) == _leaf_names(stored)
+        else:
+            same = asked == stored
+        if not same:
+            raise UserError(
+                f"lora.{key} is {asked}, but the adapter {adapter} has {stored}. "
+                "Remove `lora` to continue that adapter, or `adapter` to start a new one."
+            )
+
+
+def _leaf_names(modules: list[str] | None) -> set[str]:
+    return {name.rpartition(".")[2] for name in modules or ()}

@@ -1,0 +1,96 @@
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+from support.segments import DEVICE, adapted_model, plain_logprobs, random_segments
+from tooltune.model import head, partial_attention
+from tooltune.model.checkpointing import enable_activation_checkpointing
+from tooltune.model.head import Scoring
+from tooltune.model.loading import as_tree_model
+from tooltune.model.tree import build_tree, model_inputs
+
+SHARING = ["llama", "qwen2", "qwen3", "qwen3_moe", "sliding", "mixed_sliding"]
+
+
+def gradients(model, logprobs):
+    coefficients = torch.randn(len(logprobs), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    model.zero_grad()
+    (logprobs * coefficients).mean().backward()
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def assert_equals_plain(stock, model, segments, temperature=1.0):
+    expected = torch.cat([plain_logprobs(stock, s.ids, temperature)[s.trained_positions - 1] for s in segments])
+    found = []
+    for group in [segments] if model.shares_prefixes else [[segment] for segment in segments]:
+        tree = build_tree(group)
+        found.append(model(tree=tree, scoring=Scoring(temperature))[0][np.concatenate(tree.predictions)])
+    torch.testing.assert_close(torch.cat(found), expected, atol=1e-4, rtol=0)
+    expected_gradients = gradients(stock, expected)
+    assert max(gradient.abs().max() for gradient in expected_gradients.values()) > 1e-2
+    torch.testing.assert_close(gradients(model, torch.cat(found)), expected_gradients, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_node_sees_exactly_the_tokens_before_it(seed):
+    segments = random_segments(seed)
+    tree = build_tree(segments)
+    prefixes = {tuple(model_inputs(s)[:end]) for s in segments for end in range(1, len(model_inputs(s)) + 1)}
+    assert len(tree) == len(prefixes)
+    for segment, predictions in zip(segments, tree.predictions, strict=True):
+        for position, prediction in zip(segment.trained_positions, predictions, strict=True):
+            node = tree.predictors[prediction]
+            seen = [key for key in range(node + 1) if node < tree.subtree_ends[key]]
+            assert [*tree.ids[seen], tree.targets[prediction]] == segment.ids[: position + 1].tolist()
+            assert tree.depths[seen].tolist() == list(range(position))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", SHARING)
+def test_tree_logprobs_and_gradients_equal_unshared(architecture, checkpointing):
+    stock, model = adapted_model(architecture).train(), as_tree_model(adapted_model(architecture)).train()
+    assert model.shares_prefixes
+    if checkpointing:
+        enable_activation_checkpointing(model)
+    for seed in range(5):
+        assert_equals_plain(stock, model, random_segments(seed))
+    # Branches longer than the kernels' blocks.
+    assert_equals_plain(stock, model, random_segments(7, count=4, longest_branch=700))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "sliding"])
+def test_devices_without_a_fused_kernel_get_the_same(architecture, monkeypatch):
+    monkeypatch.setattr(partial_attention, "_has_fused_kernel", lambda query: False)
+    assert_equals_plain(adapted_model(architecture), as_tree_model(adapted_model(architecture)), random_segments(1))
+
+
+@pytest.mark.parametrize("lora", [{}, {"modules_to_save": ["lm_head"]}, {"use_dora": True}, {"use_rslora": True}])
+def test_chunks_temperature_and_adapter_variants(lora, monkeypatch):
+    monkeypatch.setattr(head, "DEFAULT_LOGITS_PER_CHUNK", 512 * 5)
+    stock, model = adapted_model("llama", **lora), as_tree_model(adapted_model("llama", **lora))
+    assert_equals_plain(stock, model, random_segments(2), temperature=0.6)
+
+
+@pytest.mark.parametrize(("architecture", "reason"), [("softcapped", "soft-capping"), ("recurrent", "conv")])
+def test_a_model_that_cannot_share_takes_the_unshared_path_and_says_why(architecture, reason, caplog):
+    with caplog.at_level(logging.WARNING):
+        model = as_tree_model(adapted_model(architecture))
+    assert reason in caplog.text
+    assert_equals_plain(adapted_model(architecture), model, random_segments(3))
+    with pytest.raises(ValueError, match="forks"):
+        model(tree=build_tree(random_segments(3)))
+
+
+def test_dropout_is_not_shared(caplog):
+    assert not as_tree_model(adapted_model("llama", lora_dropout=0.1)).shares_prefixes
+    assert "dropout" in caplog.text
+
+
+def test_entropy_is_that_of_the_whole_distribution():
+    (segment,) = random_segments(4, count=1)
+    _, entropies = as_tree_model(adapted_model("llama"))(tree=build_tree([segment]), scoring=Scoring(entropy=True))
+    logits = adapted_model("llama")(input_ids=torch.tensor(segment.ids[None], device=DEVICE).long()).logits[0]
+    expected = torch.distributions.Categorical(logits=logits).entropy()[segment.trained_positions - 1]
+    torch.testing.assert_close(entropies, expected.detach(), atol=1e-4, rtol=0)
