@@ -1,0 +1,24 @@
+python: ...; from tooltune.cli import launch; launch(__file__); r"""
+# The first and last lines let `accelerate launch` run this file.
+stage: dpo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+dialect: mirau
+environment:
+  name: shop
+  sandbox: monty
+agent:
+  max_turns: 6
+max_length: 1536
+max_completion_length: 96
+eval_tasks: 104
+adapter: runs/sft
+output_dir: runs/dpo
+
+# With no `dataset`, DPO pairs the policy's own right and wrong episodes.
+num_tasks: 32
+num_generations: 4
+batch_size: 4
+learning_rate: 1e-4
+sft_weight: 1.0
+eval_on_start: false
+# """

@@ -1,0 +1,22 @@
+python: ...; from tooltune.cli import launch; launch(__file__); r"""
+# The first and last lines let `accelerate launch` run this file.
+stage: grpo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+dialect: mirau
+environment:
+  name: shop
+  sandbox: monty
+agent:
+  max_turns: 6
+max_length: 1536
+max_completion_length: 96
+eval_tasks: 104
+adapter: runs/dpo
+output_dir: runs/grpo
+
+batch_size: 8
+num_generations: 6
+max_steps: 6
+learning_rate: 1e-4
+eval_on_start: false
+# """

@@ -1,0 +1,61 @@
+"""How many tokens one forward pass can hold."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+# Past these sizes a larger tree saves little more, and only takes memory.
+USEFUL_TREE_TOKENS = {"cuda": 16384}
+DEFAULT_USEFUL_TREE_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    max_tree_tokens: int
+    activation_checkpointing: bool
+
+
+def activation_bytes_per_token(config: Any, dtype: torch.dtype, checkpointing: bool) -> int:
+    """What the backward pass keeps of a decoder with LoRA on every linear layer."""
+    config = config.get_text_config()
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    if experts := getattr(config, "num_experts_per_tok", None):
+        inner = (
+            experts * (getattr(config, "moe_intermediate_size", None) or config.intermediate_size) + experts * hidden
+        )
+    else:
+        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+    # The two norms keep their inputs in float32.
+    layer = (6 * hidden + 4 * inner) * dtype.itemsize + 2 * hidden * 4
+    return layers * hidden * dtype.itemsize + 2 * layer if checkpointing else (layers + 1) * layer
+
+
+def device_bytes(device: torch.device) -> int:
+    """The whole memory, not the free memory, so that a resumed run splits its steps as the first one did."""
+    return (
+        torch.cuda.get_device_properties(device).total_memory
+        if device.type == "cuda"
+        else psutil.virtual_memory().total
+    )
+
+
+def plan_memory(
+    config: Any,
+    dtype: torch.dtype,
+    device_type: str,
+    spare_bytes: int,
+    longest_segment: int,
+    max_tree_tokens: int | None,
+    checkpointing: bool | None,
+) -> MemoryPlan:
+    """Fill in whichever of the last two settings the recipe left open."""
+
+    def tokens_that_fit(recomputing: bool) -> int:
+        return int(0.75 * spare_bytes / activation_bytes_per_token(config, dtype, recomputing))
+
+    if checkpointing is None:
+        checkpointing = tokens_that_fit(False) < max(longest_segment, max_tree_tokens or 0)
+    useful = max(USEFUL_TREE_TOKENS.get(device_type, DEFAULT_USEFUL_TREE_TOKENS), 2 * longest_segment)
+    return MemoryPlan(max_tree_tokens or max(1, min(useful, tokens_that_fit(checkpointing))), checkpointing)
