@@ -40,7 +40,10 @@ class NamedFile:
             return download(self.origin.partition(":")[0], str(self.path)).read_bytes()
         # Paths were often written on another machine. Only the data's own folder is searched, so that a row cannot
         # hand the model any other file.
-        folder, parts = Path(self.origin).parent, [part for part in self.path.parts if part.strip("/") not in ("", "..")]
+        folder, parts = (
+            Path(self.origin).parent,
+            [part for part in self.path.parts if part.strip("/") not in ("", "..")],
+        )
         for start in range(len(parts)):
             if (file := folder.joinpath(*parts[start:])).is_file():
                 return file.read_bytes()

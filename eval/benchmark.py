@@ -31,11 +31,11 @@ class Benchmark(Environment):
 
     scorer: str
     """Names the rule that grades, for the report."""
-    caution: str | None = None
-    """What a reader of the score must know."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._tasks = tasks
+        self.cautions: list[str] = []
+        """What a reader of the score must know."""
 
     def tasks(self, split: Split) -> Sequence[Task]:
         return self._tasks if split == "test" else []

@@ -48,14 +48,13 @@ def _argument_fits(value: Any, schema: dict[str, Any], accepted: list[Any]) -> b
     if declared is float and type(value) is int and abs(value) < 1e308:
         value = float(value)
     item_type = TYPES.get(schema.get("items", {}).get("type")) if declared is list else None
-    if type(value) is declared and item_type:
-        well_typed = any(_items_fit(value, item_type, option) for option in accepted)
-    else:
-        well_typed = type(value) is declared
+    if type(value) is list and item_type and not any(_items_fit(value, item_type, option) for option in accepted):
+        return False
     # An answer key whose type is not the declared one names a variable, and is compared letter for letter.
-    key_type = _type_of_key(accepted)
-    if not well_typed or key_type not in (declared, None):
-        return (well_typed or type(value) is key_type) and value in accepted
+    if (key_type := _type_of_key(accepted)) not in (declared, None):
+        return type(value) in (declared, key_type) and value in accepted
+    if type(value) is not declared:
+        return False
     if declared is dict:
         return any(_object_fits(value, option) for option in accepted)
     if item_type is dict:

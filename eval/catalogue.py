@@ -103,6 +103,7 @@ BUILT_IN = {
     "finsearchcomp": Questions(
         hub="ByteSeedXpert/FinSearchComp:all",
         id=("prompt_id",),
+        ids_repeat=True,
         question=("prompt",),
         answer=("response_reference", "ground_truth"),
         group=("label",),

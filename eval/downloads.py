@@ -11,4 +11,6 @@ def download(dataset: str, file: str) -> Path:
     try:
         return Path(hf_hub_download(dataset, file, repo_type="dataset"))
     except Exception as error:  # the client raises many unrelated types
-        raise UserError(f"Cannot fetch {file} from {dataset} on the Hub. Name a local copy with --data. {error}") from None
+        raise UserError(
+            f"Cannot fetch {file} from {dataset} on the Hub. Name a local copy with --data. {error}"
+        ) from None

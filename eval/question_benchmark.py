@@ -31,18 +31,18 @@ class QuestionBenchmark(Benchmark):
         super().__init__(list(questions.read(source)))
         self._questions, self._judge_settings = questions, options.judge
         self._listed = [ToolSettings(name=name) for name in questions.tools] or list(options.tools)
-        self._playing = False
         if options.judge and questions.rubric:
             self.scorer = f"judged by {options.judge.model} ({questions.rubric.name} rubric)"
         else:
             self.scorer = questions.rule.name if questions.rule else "none"
             if questions.rubric:
-                self.caution = "No judge ran. A judge accepts more wordings, so judged scores are higher."
+                self.cautions.append("No judge ran. A judge accepts more wordings, so judged scores are higher.")
 
     def prepare(self, settings: PlaySettings, tasks: Sequence[Task]) -> tuple[PlaySettings, Sequence[Task]]:
         needs = {entry.build().needs_sandbox for entry in self._listed}
         self.needs_sandbox = "shell" if "shell" in needs else "python" if "python" in needs else None
-        self._playing = True
+        if not self._listed and not any(node.tools or node.sub_agents for _, node in settings.agent.reachable()):
+            self.cautions.append("The model had no tools. List them in environment.tools or agent.tools.")
         attached = sum(task.data["attachment"] is not None for task in tasks)
         inlined = any(entry.name == "file_content" for entry in settings.agent.input_processors)
         if self.sandbox is None and (self.needs_sandbox or (attached and not inlined)):
@@ -55,7 +55,7 @@ class QuestionBenchmark(Benchmark):
             self._judge = await self.resources.enter_async_context(Judge(self._judge_settings))
         elif self._questions.rule is None:
             raise UserError("Only a judge can grade this benchmark. Give --judge-url and --judge-model.")
-        self._tools = await self.resources.enter_async_context(open_tools(self._listed if self._playing else []))
+        self._tools = await self.resources.enter_async_context(open_tools(self._listed))
 
     async def tools(self, session: Session) -> list[BoundTool]:
         return await self._tools(session)

@@ -1,8 +1,9 @@
 """The declaration of a question-and-answer benchmark, and the reading of its rows."""
 
 import base64
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import PurePosixPath
 from typing import Any
@@ -29,6 +30,8 @@ class Questions:
     """`org/name:split` or `org/name:config:split`."""
     id: Columns = ("id",)
     """Without such a column, a task's id is its row's index, from zero."""
+    ids_repeat: bool = False
+    """The set uses an id more than once, so the second task with it gets `#2`."""
     question: Columns = ("question",)
     answer: Columns = ("answer",)
     group: Columns = ()
@@ -52,15 +55,19 @@ class Questions:
     metrics: Callable[[Sequence[Outcome]], dict[str, float]] = lambda _: {}
 
     def read(self, source: str) -> Iterator[Task]:
+        seen: Counter[str] = Counter()
         for index, row in enumerate(read_rows(source)):
             columns = {name.casefold(): value for name, value in row.data.items()}
             if isinstance(metadata := columns.get("metadata"), dict):
                 columns = {name.casefold(): value for name, value in metadata.items()} | columns
-            if self.keep(columns):
-                try:
-                    yield self._task(columns, index, row.file)
-                except UserError as error:
-                    raise RowError(row.file, row.number, str(error)) from None
+            if not self.keep(columns):
+                continue
+            try:
+                task = self._task(columns, index, row.file)
+            except UserError as error:
+                raise RowError(row.file, row.number, str(error)) from None
+            seen[task.id] += 1
+            yield replace(task, id=f"{task.id}#{seen[task.id]}") if self.ids_repeat and seen[task.id] > 1 else task
 
     def _task(self, row: Row, index: int, origin: str) -> Task:
         standardized = "task_question" in row

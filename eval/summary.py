@@ -10,7 +10,7 @@ from ..rollout.episode import Episode
 from .failures import Failure, classify
 from .statistics import Interval, pass_all_k, pass_at_k, success_interval
 
-_COSTS = ("turns", "prompt_tokens", "completion_tokens", "seconds")
+COSTS = ("turns", "prompt_tokens", "completion_tokens", "seconds")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class Outcome:
             Failure(row.get("failure") or classify(row)) if success is False else None,
             row.get("outage"),
             row.get("group"),
-            {name: row[name] for name in _COSTS if name in row},
+            {name: row[name] for name in COSTS if name in row},
         )
 
 
@@ -75,7 +75,7 @@ def summarize(episodes: Iterable[Episode | Mapping[str, Any] | Outcome]) -> Summ
     verdicts = list(verdicts_by_task(graded).values())
     rates = [fmean(attempts) for attempts in verdicts]
     means = {"reward": fmean(outcome.reward for outcome in graded)} if graded else {}
-    for name in _COSTS:
+    for name in COSTS:
         if costs := [outcome.costs[name] for outcome in completed if name in outcome.costs]:
             means[name] = fmean(costs)
     failures = Counter(outcome.failure.value for outcome in graded if outcome.failure)
