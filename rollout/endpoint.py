@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from openai import APIStatusError, AsyncOpenAI
 
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|maximum model length|prompt is too long", re.IGNORECASE)
+_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
+_NOT_A_VARIABLE = "must be the name of an environment variable, in capitals, and never the key itself"
 
 
-def check_url(url: str) -> str:
+def _check_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError("must start with http:// or https://, as in http://127.0.0.1:8000/v1")
@@ -28,12 +30,12 @@ def check_url(url: str) -> str:
 
 
 def _check_variable(name: str) -> str:
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-        raise ValueError("must be the name of an environment variable, in capitals, and never the key itself")
+    if not _VARIABLE.fullmatch(name):
+        raise ValueError(_NOT_A_VARIABLE)
     return name
 
 
-BaseUrl = Annotated[str, AfterValidator(check_url)]
+BaseUrl = Annotated[str, AfterValidator(_check_url)]
 KeyVariable = Annotated[str, AfterValidator(_check_variable)]
 
 
@@ -68,6 +70,8 @@ class PromptTooLong(Refused):
 
 
 def read_key(variable: str) -> str:
+    if not _VARIABLE.fullmatch(variable):
+        raise UserError(f"A key's setting {_NOT_A_VARIABLE}.")
     key = os.environ.get(variable, "").strip()
     if not key:
         raise UserError(f"The environment variable {variable}, which should hold an API key, is not set.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 from rich.console import Console
@@ -76,11 +77,13 @@ async def run_job(
     shard: Shard | None = None,
     identity: Mapping[str, Any] | None = None,
     to_row: Callable[[Task, Episode], dict[str, Any]] = lambda _, episode: episode.to_row(),
+    recipe: str | None = None,
 ) -> Tally:
     """Play each task `num_generations` times into `folder/episodes/`, except what is there already.
 
     The environment is not yet entered, and no model loads if nothing is left to play. `identity` holds the
     caller's own settings that a restart must not change. `to_row` must keep the keys of `Episode.to_row`.
+    `recipe` is saved as `recipe.yaml`.
     """
     shard = shard or Shard()
     by_id = _index(tasks)
@@ -115,6 +118,8 @@ async def run_job(
                         if writer is None:
                             # Saved only now, so that a start which failed at once does not bind the folder.
                             check_identity(folder, described, save=True)
+                            if recipe:
+                                (folder / "recipe.yaml").write_text(recipe, encoding="utf-8")
                             writer = stack.enter_context(RowWriter(file))
                         writer.write(row)
                         tally.add(row)
@@ -129,6 +134,24 @@ async def run_job(
     return tally
 
 
+def write_verified(folder: Path, shard: Shard) -> int:
+    """Copy a shard's episodes that are fit to imitate into `verified/`, and count them."""
+    source, count = episode_file(folder, shard.name), 0
+    if not source.exists():
+        return 0
+    draft = folder / f".verified-{uuid4().hex}"
+    with RowWriter(draft) as writer:
+        for row in read_rows(source):
+            if row.get("success") and not row.get("malformed_calls") and row.get("stop_reason") != "truncated":
+                writer.write(row)
+                count += 1
+    (folder / "verified").mkdir(exist_ok=True)
+    if count:
+        draft.replace(folder / "verified" / source.name)
+    draft.unlink(missing_ok=True)
+    return count
+
+
 def _index(tasks: Sequence[Task]) -> dict[str, Task]:
     by_id = {task.id: task for task in tasks}
     if not by_id:
@@ -141,9 +164,10 @@ def _index(tasks: Sequence[Task]) -> dict[str, Task]:
 
 @contextmanager
 def _claim(folder: Path, shard: Shard) -> Iterator[None]:
-    trained = (folder / "metrics.jsonl").exists() or (folder / "adapter").exists()
-    if trained or (episode_files(folder) and not (folder / "job.json").exists()):
-        raise UserError(f"{folder} holds a training run or other episodes. Choose another output folder.")
+    trained = any((folder / name).exists() for name in ("metrics.jsonl", "adapter", ".lock"))
+    used = episode_files(folder) or (folder / "recipe.yaml").exists()
+    if trained or (used and not (folder / "job.json").exists()):
+        raise UserError(f"{folder} holds a training run, a recipe or other episodes. Choose another output folder.")
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / f".{shard.name}.lock", blocking=False)
     try:
