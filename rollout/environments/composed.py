@@ -43,7 +43,10 @@ class Composed(Environment):
         if tasks := self._from_files[split]:
             return tasks
         if split == "test":
-            raise UserError("No tasks are held out. Set environment.test_tasks, or a larger environment.test_fraction.")
+            raise UserError(
+                "No tasks are held out. Set environment.test_tasks or a larger environment.test_fraction. "
+                "To train without evaluation, set eval_tasks to 0."
+            )
         raise UserError("There are no training tasks. Set environment.tasks to tasks other than the held-out ones.")
 
     @cached_property

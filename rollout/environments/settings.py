@@ -1,5 +1,6 @@
 """The recipe's `environment` block."""
 
+from inspect import iscoroutinefunction
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -73,4 +74,7 @@ class EnvironmentSettings(Settings):
         environment = construct(found, self.options, f"Environment '{name}'") if callable(found) else None
         if not isinstance(environment, Environment):
             raise UserError(f"'{name}' must be a subclass of Environment, or a function that returns an instance.")
+        for method in ("start", "tools", "user_reply", "score"):
+            if not iscoroutinefunction(getattr(environment, method)):
+                raise UserError(f"'{name}': write `{method}` as `async def`.")
         return environment

@@ -1,5 +1,7 @@
 """Rewards for the final answer."""
 
+import math
+
 from ...data.errors import UserError
 from ...data.trajectory import Trajectory
 from ..environment import Session, Task
@@ -12,10 +14,17 @@ from .reward import Reward
 def accepted_answers(task: Task) -> list[str]:
     """The task's `answer`, or each of a list of them."""
     listed = task.answer if isinstance(task.answer, list) else [task.answer]
-    if not listed or not all(isinstance(one, str | int | float) and str(one).strip() for one in listed):
+    if not listed or not all(map(_is_answer, listed)):
         raise UserError(f"Task {task.id} needs an `answer`: a text, a number, or a list of the accepted ones.")
     # A table with one fraction in a column holds all its numbers as floats.
     return [str(int(one) if isinstance(one, float) and one.is_integer() else one) for one in listed]
+
+
+def _is_answer(given: object) -> bool:
+    # Tables write a missing value as NaN.
+    return (
+        math.isfinite(given) if isinstance(given, float) else isinstance(given, str | int) and bool(str(given).strip())
+    )
 
 
 class Answer(Reward):

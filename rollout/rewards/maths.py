@@ -32,12 +32,17 @@ def math_equal(answer: str | None, expected: str) -> bool:
     answer, expected = answer.strip(), expected.strip()
     if answer == expected:
         return bool(answer)
-    if (given := _NUMBER.fullmatch(answer)) and (wanted := _NUMBER.fullmatch(expected)):
-        return Decimal(re.sub("[, ]", "", given[1])) == Decimal(re.sub("[, ]", "", wanted[1]))
+    if (given := _plain_number(answer)) is not None and (wanted := _plain_number(expected)) is not None:
+        return given == wanted
     if _SEVERAL.search(answer):
         return False
     with _slots:
         return _ask_worker(answer, expected)
+
+
+def _plain_number(text: str) -> Decimal | None:
+    number = _NUMBER.fullmatch(text.replace("\\,", ",").replace("{,}", ","))
+    return Decimal(re.sub("[, ]", "", number[1])) if number else None
 
 
 def _ask_worker(answer: str, expected: str) -> bool:

@@ -9,10 +9,10 @@ from typing import Any
 from async_lru import alru_cache
 from pydantic import Field
 
-from ..endpoint import Endpoint, EndpointSettings, PromptTooLong
+from ..endpoint import EndpointSettings, PromptTooLong
 from ..environment import Session
 from ..errors import ToolError
-from ..rewards.judge import QUOTING, quote
+from ..rewards.judge import Judge
 from ..tool import BoundTool, bind, call_function
 from .ranking import best_passages
 from .settings import ToolSet, ToolSource
@@ -51,7 +51,7 @@ class ResearchTools(ToolSet):
     async def open(self) -> AsyncIterator[ToolSource]:
         async with AsyncExitStack() as stack:
             pages = await stack.enter_async_context(self.open_pages())
-            extractor = await stack.enter_async_context(Endpoint(self.extractor)) if self.extractor else None
+            extractor = await stack.enter_async_context(Judge(self.extractor)) if self.extractor else None
             researcher = Researcher(self, pages, extractor)
             stack.push_async_callback(researcher.aclose)
             bound = [
@@ -66,7 +66,7 @@ class ResearchTools(ToolSet):
 
 
 class Researcher:
-    def __init__(self, settings: ResearchTools, pages: Pages, extractor: Endpoint | None) -> None:
+    def __init__(self, settings: ResearchTools, pages: Pages, extractor: Judge | None) -> None:
         self._settings = settings
         self._extractor = extractor
         # A group's episodes often ask the same at once, and share one request. Failures are not kept.
@@ -133,9 +133,7 @@ class Researcher:
             return await call_function(best_passages, text, wanted, self._settings.max_result_chars)
         while True:
             try:
-                fields = {"wanted": wanted, "page": text}
-                reply = await self._extractor.ask(quote(fields), system=f"{EXTRACTION}\n\n{QUOTING}")
-                return reply.rpartition("</think>")[2].strip()
+                return await self._extractor.ask(EXTRACTION, {"wanted": wanted, "page": text})
             except PromptTooLong:
                 if len(text) <= self._settings.max_result_chars:
                     raise
