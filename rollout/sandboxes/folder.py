@@ -31,6 +31,7 @@ class Folder:
     def write(self, path: str, content: bytes) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         with self._open(path, flags) as descriptor, open(descriptor, "wb", closefd=False) as file:
+            os.fchmod(descriptor, 0o644)  # A task must not depend on the umask.
             file.write(content)
 
     def paths(self) -> list[str]:

@@ -29,7 +29,7 @@ from .sandbox import STATE_LOST, Execution, Output, Sandbox, SandboxPool
 from .settings import MEGABYTE, SandboxSettings
 
 MAX_WORKERS = 4096  # An episode keeps its worker, so a low cap would make episodes wait for each other.
-MAX_FILE_OPERATIONS = 10_000
+MAX_FILE_OPERATIONS = 2000  # In an episode. They are not on its clock, so this bounds their time too.
 
 
 @asynccontextmanager

@@ -1,12 +1,12 @@
 """What a process gives up between being forked by the keeper and running a model's code."""
 
+import _signal as signal  # pyright: ignore[reportMissingImports]
+import _socket as socket
 import os
 import resource
-import signal
-import socket
 from contextlib import suppress
 
-from . import confine, usage
+from . import confine, descriptors, usage
 
 MAX_OPEN_FILES = 256
 
@@ -25,7 +25,7 @@ def confine_child(config: dict, ruleset: int | None, channel: socket.socket) -> 
     os.closerange(channel.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
     mediated = ruleset is not None
     listener = confine.enter_seccomp(config["seccomp"], config["syscalls"]["seccomp"], with_listener=mediated)
-    socket.send_fds(channel, [b"."], [listener] if mediated else [])
+    descriptors.send(channel, listener if mediated else None)
     if mediated:
         os.close(listener)
     for kind, limit in (

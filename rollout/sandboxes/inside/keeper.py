@@ -1,20 +1,20 @@
 """The process that looks after one sandbox. It starts confined children, holds them to the limits and ends them.
 
 It runs no model-written code and is out of that code's reach. It talks to tooltune on standard input, and cleans up
-when that closes, so it also does so when tooltune is killed. Importing json would add a sixth to its start, so
-requests come in marshalled and replies, which tooltune trusts less, go out as lines of Python literals.
+when that closes, so it also does so when tooltune is killed. Requests come in marshalled. Replies, which tooltune
+trusts less, go out as lines of Python literals.
 """
 
+import _signal as signal  # pyright: ignore[reportMissingImports]
+import _socket as socket
 import marshal
 import os
 import select
-import signal
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import confine, metadata, repl, usage
+from . import confine, descriptors, metadata, repl, usage
 from .child import confine_child
 from .watchdog import Stopped, Watchdog
 
@@ -92,7 +92,7 @@ class Keeper:
         pid, channel, self.output_pipe = self.python.pid, self.python.channel, self.python.output_pipe
         source = _memory_file(request["code"])
         with suppress(OSError):  # A process that has died is noticed below.
-            socket.send_fds(channel, [b"."], [source])
+            descriptors.send(channel, source)
         os.close(source)
         self.poller.register(channel, select.POLLIN)
         while self.exit_codes[pid] is None:
@@ -120,7 +120,7 @@ class Keeper:
         return {"exit_code": self.exit_codes.pop(shell.pid)}
 
     def _start(self, run: Callable[[socket.socket], None], stdin: str = "") -> Child:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         output, output_end = os.pipe()
         if (pid := os.fork()) == 0:
             try:
@@ -135,10 +135,13 @@ class Keeper:
                 os._exit(0)
         theirs.close()
         os.close(output_end)
-        ready, listeners, *_ = socket.recv_fds(ours, 1, 1)
-        if not ready and (reason := os.read(output, 1000)):
-            raise SystemExit(f"cannot confine a process: {reason.decode(errors='replace')}")
-        for listener in listeners:
+        try:
+            listener = descriptors.receive(ours)
+        except EOFError:
+            listener = None
+            if reason := os.read(output, 1000):  # Without one, background code has killed it.
+                raise SystemExit(f"cannot confine a process: {reason.decode(errors='replace')}") from None
+        if listener is not None:
             self._watch(listener, lambda it: metadata.answer(it, self.config["syscalls"], self.root))
         ours.setblocking(False)
         os.set_blocking(output, False)
@@ -249,7 +252,7 @@ def main() -> None:
     keeper = Keeper(host, config)
     try:
         folder = os.open(root, os.O_RDONLY)
-        socket.send_fds(host, [b"."], [folder])
+        descriptors.send(host, folder)
         os.close(folder)
         keeper.serve()
     except ConnectionError:

@@ -1,11 +1,13 @@
 """The Python process that holds an episode's variables."""
 
 import _ast
+import _socket as socket
 import builtins
 import os
-import socket
 import sys
 from types import ModuleType
+
+from . import descriptors
 
 MAX_ERROR_CHARS = 1000
 FILENAME = "<code>"
@@ -18,8 +20,8 @@ def serve(keeper: socket.socket) -> None:
     sys.path.insert(0, "")
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
     own_pid = os.getpid()
-    while descriptors := socket.recv_fds(keeper, 1, 1)[1]:
-        with open(descriptors[0], encoding="utf-8") as file:
+    while (source := descriptors.receive(keeper)) is not None:
+        with open(source, encoding="utf-8") as file:
             code = file.read()
         error = _run(code, vars(main))
         if os.getpid() != own_pid:  # The code forked, and this is the child.

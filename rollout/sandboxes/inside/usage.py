@@ -3,8 +3,8 @@
 The processes are those in the keeper's session, which seccomp forbids them to leave.
 """
 
+import _signal as signal  # pyright: ignore[reportMissingImports]
 import os
-import signal
 import stat
 import time
 from contextlib import suppress
