@@ -11,15 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from .conversion import write_rows
 from .dataset_settings import Source
 from .errors import UserError
 from .examples import ExampleMaker
-from .files import RowError
-from .reading import read_records
+from .files import OnError, RowError
+from .openai_format import to_row
+from .reading import Record, read_records
 from .store import Example, write_examples
 
 logger = logging.getLogger(__name__)
 _SKIPS_SHOWN = 5
+
+
+class _Index:
+    """For each example: its place among the records, its source, and digests of its tokens and of its task."""
+
+    def __init__(self) -> None:
+        self.places, self.origins, self.contents, self.tasks = (array("q") for _ in range(4))
 
 
 def build(folder: Path, maker: ExampleMaker, tools: str | None, seed: int) -> None:
@@ -27,18 +36,9 @@ def build(folder: Path, maker: ExampleMaker, tools: str | None, seed: int) -> No
     sources = list(settings.sources)
     if isinstance(settings.validation, str):
         sources.append(Source(path=settings.validation))
-    origins, contents, tasks = array("q"), array("q"), array("q")
-
-    def examples() -> Iterator[Example]:
-        for origin, source in enumerate(sources):
-            for example, task_id in _examples(source, maker, tools):
-                origins.append(origin)
-                contents.append(_digest(b"".join(segment.ids.tobytes() for side in example for segment in side)))
-                tasks.append(contents[-1] if task_id is None else _digest(f"{origin}:{task_id!a}".encode()))
-                yield example
-
-    write_examples(folder, examples())
-    origin, content = np.array(origins), np.array(contents)
+    index = _Index()
+    write_examples(folder, _examples(sources, maker, tools, index))
+    origin, content = np.array(index.origins), np.array(index.contents)
     random = np.random.default_rng(seed)
     if isinstance(settings.validation, str):
         held_out = origin == len(settings.sources)
@@ -46,7 +46,7 @@ def build(folder: Path, maker: ExampleMaker, tools: str | None, seed: int) -> No
         counts["validation_rows_also_in_train"] = int(leaked.sum())
         validation = np.flatnonzero(held_out & ~leaked)
     else:
-        held_out = _hold_out(np.array(tasks), content, settings.validation or 0.0, random)
+        held_out = _hold_out(np.array(index.tasks), content, settings.validation or 0.0, random)
         validation = np.flatnonzero(held_out)
     train = np.concatenate(
         [
@@ -61,6 +61,10 @@ def build(folder: Path, maker: ExampleMaker, tools: str | None, seed: int) -> No
         raise UserError("No row is left for validation: every one repeats a training row or shares its task.")
     np.save(folder / "train.npy", train)
     np.save(folder / "validation.npy", validation)
+    if places := {index.places[example] for example in validation}:
+        records = enumerate(_records(sources, maker, tools, on_error=lambda _: None))  # counted in the first pass
+        rows = (to_row(maker.with_defaults(record.sides[0])) for place, (_, record) in records if place in places)
+        write_rows(folder / "validation.jsonl", rows)
     with (folder / "trained").open("rb") as trained:
         fingerprint = hashlib.file_digest(trained, "sha256")
     fingerprint.update(content[train].tobytes())
@@ -69,27 +73,43 @@ def build(folder: Path, maker: ExampleMaker, tools: str | None, seed: int) -> No
     (folder / "summary.json").write_text(json.dumps(described), encoding="utf-8")
 
 
-def _examples(source: Source, maker: ExampleMaker, tools: str | None) -> Iterator[tuple[Example, str | None]]:
-    settings, counts = maker.settings, maker.counts
+def _records(
+    sources: list[Source], maker: ExampleMaker, tools: str | None, on_error: OnError
+) -> Iterator[tuple[int, Record]]:
+    """Every record, with the number of its source."""
+    for origin, source in enumerate(sources):
+        columns = {str(ours): theirs for ours, theirs in (maker.settings.columns | source.columns).items()}
+        yield from ((origin, record) for record in read_records(source.path, source.tools or tools, columns, on_error))
+
+
+def _examples(sources: list[Source], maker: ExampleMaker, tools: str | None, index: _Index) -> Iterator[Example]:
+    counts = maker.counts
 
     def skip(error: RowError) -> None:
-        if not settings.skip_bad_rows:
+        if not maker.settings.skip_bad_rows:
             raise UserError(f"{error}\nTo count and skip such rows, set dataset.skip_bad_rows: true.") from None
         counts.update(["rows", "skipped"])
         if counts["skipped"] <= _SKIPS_SHOWN:
             logger.warning("Skipped %s", error)
 
-    columns = {str(ours): theirs for ours, theirs in (settings.columns | source.columns).items()}
-    records = read_records(source.path, source.tools or tools, columns, skip)
-    for record in tqdm(records, desc="Tokenising", unit=" rows", delay=2, disable=None, leave=False):
+    records = tqdm(
+        _records(sources, maker, tools, skip), "Tokenising", unit=" rows", delay=2, disable=None, leave=False
+    )
+    for place, (origin, record) in enumerate(records):
         try:
             example = maker.make(record)
         except UserError as error:
             skip(record.error(error))
             continue
-        counts["rows"] += 1
+        counts["sub_agent_sessions" if record.part else "rows"] += 1
         if example:
-            yield example, record.sides[0].task_id
+            content = _digest(b"".join(segment.ids.tobytes() for side in example for segment in side))
+            task_id = record.sides[0].task_id
+            index.places.append(place)
+            index.origins.append(origin)
+            index.contents.append(content)
+            index.tasks.append(content if task_id is None else _digest(f"{origin}:{task_id!a}".encode()))
+            yield example
 
 
 def _digest(content: bytes) -> int:

@@ -1,5 +1,6 @@
 """A recipe's `dataset:` as training examples, read and tokenised once."""
 
+import glob
 import hashlib
 import json
 import shutil
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .dataset_settings import DatasetSettings, Source
-from .files import find_files
+from .files import find_files, read_rows
+from .openai_format import from_row
 from .reading import read_trajectories
 from .store import Example, StoredExamples, cache_folder
 from .tables import load_from_hub
@@ -31,6 +33,13 @@ class PreparedData:
     """`rows` read, of which `skipped` were unreadable and `filtered` left out; then a count for each reason."""
     fingerprint: str
     """Equal for the same examples in the same order."""
+    longest: int
+    """The tokens in the longest segment of either split."""
+    validation_file: Path
+    """The held-out rows as OpenAI chat JSON Lines, with the recipe's system prompt. Of a pair, the chosen side."""
+
+    def validation_trajectories(self) -> list[Trajectory]:
+        return [from_row(row.data) for row in read_rows(self.validation_file)] if self.validation else []
 
 
 def prepare(
@@ -67,7 +76,10 @@ def prepare(
     train, validation = (
         StoredExamples(folder, 1 + pairs, np.load(folder / f"{split}.npy")) for split in ("train", "validation")
     )
-    return PreparedData(train, validation, summary["counts"], summary["fingerprint"])
+    longest = max(train.longest, validation.longest)
+    return PreparedData(
+        train, validation, summary["counts"], summary["fingerprint"], longest, folder / "validation.jsonl"
+    )
 
 
 def _cache_key(settings: DatasetSettings, tools: str | None, others: list[Any]) -> str:
@@ -75,7 +87,7 @@ def _cache_key(settings: DatasetSettings, tools: str | None, others: list[Any]) 
     sources = [tools, *(path for source in settings.sources for path in (source.path, source.tools))]
     if isinstance(settings.validation, str):
         sources.append(settings.validation)
-    sources.append(str(Path(__file__).parent / "**" / "*.py"))
+    sources.append(f"{glob.escape(str(Path(__file__).parent))}/**/*.py")
     contents = [_contents(source) for source in sources if source]
     return hashlib.sha256(json.dumps([settings.model_dump(mode="json"), contents, others]).encode()).hexdigest()[:32]
 

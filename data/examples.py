@@ -4,15 +4,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from .chat_format import ChatFormat
 from .dataset_settings import DatasetSettings
 from .errors import UserError
 from .findings import content_digest, find_problems
 from .pairs import compared_sides, passed
 from .reading import Record
-from .segment import Segment
+from .segment import Segment, turn_spans
 from .store import Example
 from .trajectory import Message, PreferencePair, Trajectory
 
@@ -35,7 +33,7 @@ class ExampleMaker:
             raise UserError("DPO needs preference pairs, and this is one trajectory. See `tooltune data pairs`.")
         if not self.pairs and isinstance(record.item, PreferencePair):
             self.counts["rejected_sides_unused"] += 1
-        sides = [self._with_defaults(side) for side in record.sides[: 1 + self.pairs]]
+        sides = [self.with_defaults(side) for side in record.sides[: 1 + self.pairs]]
         if reason := self._filter(sides):
             return self._leave_out(reason)
         if self.pairs:
@@ -54,6 +52,8 @@ class ExampleMaker:
         turns = [message for side in sides for message in side.messages if message.role == "assistant"]
         self.counts["turns_with_text_omitted_by_template"] += sum(map(self.chat.dialect.omits_text, turns))
         self.counts["rows_calling_without_schemas"] += not sides[0].tools and any(turn.tool_calls for turn in turns)
+        self.counts["failed_attempts_kept"] += not self.pairs and passed(sides[0]) is False
+        self.counts["side_conversations_unused"] += len(_as_list(sides[0].metadata.get("side_conversations")))
         self.counts["tokens"] += sum(len(segment) for side in example for segment in side)
         self.counts["trained_tokens"] += sum(int(segment.weights.sum()) for side in example for segment in side)
         return example
@@ -62,7 +62,7 @@ class ExampleMaker:
         self.counts["filtered"] += 1
         self.counts[f"filtered_{reason}"] += 1
 
-    def _with_defaults(self, trajectory: Trajectory) -> Trajectory:
+    def with_defaults(self, trajectory: Trajectory) -> Trajectory:
         messages, system = trajectory.messages, self.settings.system
         has_system = bool(messages) and messages[0].role == "system"
         if system is not None and (self.settings.replace_system or not has_system):
@@ -95,9 +95,8 @@ class ExampleMaker:
         return [segment for view in views for segment in self.chat.segments(view)]
 
 
-def turn_spans(segment: Segment) -> np.ndarray:
-    """The start and end of each trained turn, one a row."""
-    return np.flatnonzero(np.diff(segment.weights > 0, prepend=False, append=False)).reshape(-1, 2)
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
 
 
 def _turn_count(segments: list[Segment]) -> int:

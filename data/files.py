@@ -52,7 +52,7 @@ def stop(error: RowError) -> None:
 
 
 def read_rows(source: str | Path, on_error: OnError = stop) -> Iterator[Row]:
-    """`source` is a file, a folder, a glob, or a Hub id such as `org/name`, `org/name:split`, `org/name:config:split`."""
+    """`source` is a file, a folder, a glob, or a Hub id: `org/name`, `org/name:split` or `org/name:config:split`."""
     files = find_files(source)
     readers = [(str(source), hub_rows(str(source)))] if files is None else [(str(f), _values(f)) for f in files]
     for name, values in readers:
@@ -176,7 +176,7 @@ def _json_problem(error: ValueError) -> str:
 
 
 def _document_values(stream: TextIO, file: Path) -> Iterator[Any]:
-    """The items of one JSON array, or objects written one after another. Damage ends the file: no row can be found after it."""
+    """The items of one JSON array, or objects written one after another. No row can be found past damage."""
     decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
     buffer, position, number = stream.read(1 << 20).lstrip(), 0, 1
     if is_array := buffer.startswith("["):

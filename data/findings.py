@@ -88,7 +88,7 @@ def is_malformed_call(messages: list[Message], turn: int) -> bool:
 
 
 def _check_malformed(trajectory: Trajectory) -> Iterator[Problem]:
-    for turn, message in enumerate(trajectory.messages):
+    for turn in range(len(trajectory.messages)):
         if is_malformed_call(trajectory.messages, turn):
             yield Problem("malformed_call", turn, "A malformed call: the turn has no call, but an error answers it.")
 

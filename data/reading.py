@@ -20,6 +20,8 @@ class Record:
     file: str
     number: int
     item: Trajectory | PreferencePair
+    part: int = 0
+    """Above zero for the sub-agent sessions that follow a log's main conversation."""
 
     @property
     def sides(self) -> tuple[Trajectory, ...]:
@@ -36,13 +38,11 @@ def read_records(
     schemas = read_tools(tools) if isinstance(tools, str | Path) else list(tools or ())
     for row in read_rows(source, on_error):
         try:
-            record = Record(row.file, row.number, read_layout(row.data, columns or {}))
+            items = read_layout(row.data, columns or {}, schemas)
         except UserError as error:
             on_error(RowError(row.file, row.number, str(error)))
             continue
-        for side in record.sides:
-            side.tools = side.tools or list(schemas)
-        yield record
+        yield from (Record(row.file, row.number, item, part) for part, item in enumerate(items))
 
 
 def read_trajectories(

@@ -52,7 +52,9 @@ def _flat_parameter(given: Any) -> tuple[dict[str, Any], bool]:
         given = {"type" if str(given).lower() in _SCHEMA_TYPES else "description": str(given)}
     schema = dict(given)
     written = schema.pop("type") if isinstance(schema.get("type"), str) else ""
-    is_required = "optional" not in written.lower() and "default" not in schema
+    # xLAM writes Python's types and marks the optional parameters. Others mark the required ones.
+    is_python = bool(written) and written not in _SCHEMA_TYPES.values()
+    is_required = is_python and "optional" not in written.lower() and "default" not in schema
     if isinstance(schema.get("required"), bool):
         is_required = schema.pop("required")
     if kind := schema_type(written):

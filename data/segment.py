@@ -46,3 +46,8 @@ def prefix_order(sequences: Sequence[NDArray[np.int32]]) -> list[tuple[int, int]
 def distinct_tokens(segments: Sequence[Segment]) -> int:
     """How many tokens are left once common prefixes are merged."""
     return sum(len(segments[index]) - shared for index, shared in prefix_order([segment.ids for segment in segments]))
+
+
+def turn_spans(segment: Segment) -> NDArray[np.intp]:
+    """The start and end of each trained turn, one a row."""
+    return np.flatnonzero(np.diff(segment.weights > 0, prepend=False, append=False)).reshape(-1, 2)

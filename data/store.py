@@ -60,6 +60,12 @@ class StoredExamples(Sequence[Example]):
         sides = range(first, first + self._sides)
         return tuple([self._segment(number) for number in range(ends[side], ends[side + 1])] for side in sides)
 
+    @property
+    def longest(self) -> int:
+        """The length of the longest segment."""
+        examples = np.maximum.reduceat(np.diff(self._token_ends), self._segment_ends[: -1 : self._sides])
+        return int(examples[self._indices].max(initial=0))
+
     def _segment(self, number: int) -> Segment:
         tokens = slice(*self._token_ends[number : number + 2])
         return Segment(np.array(self._ids[tokens]), np.array(self._trained[tokens], dtype=np.float32))

@@ -37,13 +37,23 @@ def decoded(value: Any, what: str) -> Any:
         inner = json.loads(value, strict=False)
     except (ValueError, RecursionError) as error:
         try:
-            with warnings.catch_warnings(action="ignore"):
-                inner = json.loads(json.dumps(ast.literal_eval(value.strip())))
+            inner = _python_literal(value)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise UserError(f"{what} is not valid JSON ({error}): {value!r:.80}") from None
     if value.count("[") + value.count("{") > MAX_NESTING:
         check_nesting(inner)
     return inner
+
+
+class _JsonNames(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(json.loads(node.id)) if node.id in ("true", "false", "null") else node
+
+
+def _python_literal(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        tree = _JsonNames().visit(ast.parse(text.strip(), mode="eval"))
+    return json.loads(json.dumps(ast.literal_eval(tree)))
 
 
 def text_of(content: Any) -> str:

@@ -12,8 +12,6 @@ class Dialect(ABC):
     name: str
     template: str
     """The Jinja chat template. It depends on the model's tokens, so it is there after `for_tokenizer`."""
-    escapes_text: bool = False
-    """Whether the template itself keeps text from users and tools from being read as control tokens."""
     append_only: bool = False
     """Whether a turn is always rendered the same, wherever it stands and whatever follows it."""
 

@@ -27,7 +27,6 @@ SIGNATURE = "{{#- The {} dialect of tooltune. #}}\n"
 
 
 class BuiltinDialect(Dialect):
-    escapes_text = True
     append_only = True
     tags: ClassVar[Sequence[str]]
     constants: ClassVar[dict[str, Any]]
