@@ -152,9 +152,9 @@ class CPythonSandbox(Sandbox):
         try:
             self._process = subprocess.Popen(
                 [*launch.wrapper, self._runtime.python, "-SPu", "-c", START_KEEPER, launch.links],
-                stdin=channel,
-                stdout=channel,
-                stderr=channel,
+                stdin=channel.fileno(),
+                stdout=channel.fileno(),
+                stderr=channel.fileno(),
                 cwd="/",
                 env=_environment(launch),
                 pass_fds=launch.pass_fds,

@@ -15,6 +15,7 @@ from .syscalls import compile_filter
 MIN_ABI = 6
 REMEDY = (
     "It needs Linux 6.12 or later with Landlock enabled, and libseccomp (`apt-get install libseccomp2`). "
+    "Root also needs the capabilities that Docker grants by default. "
     "Otherwise use `sandbox: bubblewrap`, or `sandbox: monty` for a subset of Python."
 )
 READ = EXECUTE | READ_FILE | READ_DIR

@@ -112,8 +112,8 @@ class MontySandbox(Sandbox):
             value = await self._session.feed_run(
                 _printing_last_expression(code), mount=mount, print_callback=lambda _, text: output.write(text)
             )
-        if value is not None:  # Syntax that Monty knows and this interpreter does not.
-            output.write(f"{value}\n")
+            if value is not None:  # Syntax that Monty knows and this interpreter does not.
+                output.write(f"{value}\n")
 
     async def _explain(self, error: MontyRuntimeError | MontySyntaxError | MontyCrashedError) -> str:
         if isinstance(error, MontyCrashedError):

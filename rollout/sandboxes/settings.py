@@ -16,19 +16,19 @@ class SandboxSettings(Settings):
     name: SandboxName = "monty"
     """`monty` runs a subset of Python anywhere. `bubblewrap` and `landlock` run CPython and a shell, on Linux."""
 
-    timeout_seconds: float = Field(10, gt=0, le=86_400)
+    timeout_seconds: float = Field(default=10, gt=0, le=86_400)
     """The time that one call may take."""
 
-    memory_mb: int = Field(1024, ge=32)
+    memory_mb: int = Field(default=1024, ge=32)
     """The memory of all the episode's processes together."""
 
-    max_processes: int = Field(32, ge=4, le=4096)
+    max_processes: int = Field(default=32, ge=4, le=4096)
     """The processes and threads that an episode may have at once."""
 
-    disk_mb: int = Field(64, ge=1)
+    disk_mb: int = Field(default=64, ge=1)
     """The size of all the episode's files together."""
 
-    max_output_chars: int = Field(20_000, ge=100, le=10_000_000)
+    max_output_chars: int = Field(default=20_000, ge=100, le=10_000_000)
     """The output that is kept from one call."""
 
     packages: list[str] = Field(default_factory=lambda: ["numpy", "sympy"])

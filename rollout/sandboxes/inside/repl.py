@@ -2,7 +2,6 @@
 
 import _ast
 import _socket as socket
-import builtins
 import os
 import sys
 from types import ModuleType
@@ -18,7 +17,7 @@ def serve(keeper: socket.socket) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     sys.argv = [""]
     sys.path.insert(0, "")
-    vars(builtins).update(exit=sys.exit, quit=sys.exit)
+    sys.modules["builtins"].__dict__.update(exit=sys.exit, quit=sys.exit)
     own_pid = os.getpid()
     while (source := descriptors.receive(keeper)) is not None:
         with open(source, encoding="utf-8") as file:
