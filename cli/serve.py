@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from cyclopts import Parameter
 
@@ -39,8 +40,7 @@ def serve(
         proxy: Load no model, and pass requests on to this base URL. It goes with --record.
         proxy_key_env: The environment variable that holds that endpoint's key. By default, clients send their own.
     """
-    from ..data.settings import validate
-    from ..rollout.endpoint import BaseUrl, read_key
+    from ..rollout.endpoint import read_key
     from ..ui.access import address_of, http_server, listen, required_key
     from ..ui.server.recording import Recorder
 
@@ -55,8 +55,8 @@ def serve(
         if proxy and recorder:
             from ..ui.server.proxy import proxy_app
 
-            name = validate(BaseUrl, proxy, "--proxy")  # pyright: ignore[reportArgumentType]
-            app = proxy_app(str(name), recorder, key=key, upstream_key=proxy_key_env and read_key(proxy_key_env))
+            name = _check_upstream(proxy, listener.getsockname()[1])
+            app = proxy_app(name, recorder, key=key, upstream_key=proxy_key_env and read_key(proxy_key_env))
         else:
             from ..ui.target import Target, find_target
 
@@ -74,3 +74,16 @@ def serve(
             http_server(app).run([listener])
     if recorder:
         print(f"{recorder.file} holds {recorder.conversations} conversations.", file=sys.stderr)
+
+
+def _check_upstream(given: str, own_port: int) -> str:
+    from ..rollout.endpoint import check_url
+    from ..ui.access import is_loopback
+
+    try:
+        url = check_url(given)
+    except ValueError as error:
+        raise UserError(f"--proxy: {error}") from None
+    if is_loopback(urlsplit(url).hostname or "") and urlsplit(url).port == own_port:
+        raise UserError("The proxy would send requests to itself. Give it another --port.")
+    return url

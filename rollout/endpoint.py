@@ -20,9 +20,9 @@ _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
 _NOT_A_VARIABLE = "must be the name of an environment variable, in capitals, and never the key itself"
 
 
-def _check_url(url: str) -> str:
+def check_url(url: str) -> str:
     parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("must start with http:// or https://, as in http://127.0.0.1:8000/v1")
     if "@" in parts.netloc or parts.query:
         raise ValueError("must hold no password or query, since it is saved with the run. Use api_key_env for a key.")
@@ -35,7 +35,7 @@ def _check_variable(name: str) -> str:
     return name
 
 
-BaseUrl = Annotated[str, AfterValidator(_check_url)]
+BaseUrl = Annotated[str, AfterValidator(check_url)]
 KeyVariable = Annotated[str, AfterValidator(_check_variable)]
 
 

@@ -67,6 +67,13 @@ def test_the_openai_client_completes_a_tool_loop(client, stream):
     assert (result["content"], answer["content"]) == ("5", ANSWER)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_loop_in_the_models_own_template(adder, stream):
+    with serving(adder, "native") as url, openai.OpenAI(base_url=url, api_key="any") as client:
+        _, calling, _, answer = tool_loop(client, stream)
+    assert (calling["reasoning_content"], calling["content"], answer["content"]) == (THOUGHT, "Wait.", ANSWER)
+
+
 def test_thinking_and_text_arrive_in_pieces(client):
     deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**ASKED, stream=True)]
     assert sum(hasattr(delta, "reasoning_content") for delta in deltas) > 2

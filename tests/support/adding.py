@@ -35,3 +35,10 @@ def teach(body):
     if last["role"] == "tool":
         return {"content": f"It is {last['content']}."}
     return calling("add", {"a": asked_number(body), "b": 3}) | {"reasoning_content": "I will add."}
+
+
+class Terse(Adding):
+    """Rewards that differ between any two samples, so that every step has a gradient."""
+
+    async def score(self, session, trajectory):
+        return Score(-len(repr(trajectory.messages)) / 10, success=False)

@@ -1,5 +1,9 @@
 """A tiny model that knows one tool conversation by heart, in each of the ways that clients hold it."""
 
+from copy import deepcopy
+from functools import cache
+from importlib.resources import files
+
 from support.adding import add
 from support.models import build_tiny_model, tiny_tokenizer
 from tooltune.data.chat_format import ChatFormat
@@ -10,6 +14,16 @@ from tooltune.rollout.tool import bind
 QUESTION, THOUGHT, ANSWER = "Add 2 and 3.", "I will add.", "It is 5 ✓"
 PLAIN_SYSTEM = "Call tools with <use_mcp_tool>."
 TOOL = bind(add).schema
+
+
+@cache
+def chat_format(name):
+    """One of our dialects, or `qwen3` for the native dialect on that template."""
+    tokenizer = tiny_tokenizer()
+    if name == "qwen3":
+        tokenizer, name = deepcopy(tokenizer), "native"
+        tokenizer.chat_template = (files("trl") / "chat_templates" / "qwen3.jinja").read_text()
+    return ChatFormat(tokenizer, load_dialect(name))
 
 
 def save_overfitted(folder):
@@ -23,9 +37,10 @@ def save_overfitted(folder):
     ]
     lessons = [
         ("mirau", Trajectory(turns, [TOOL])),
+        ("qwen3", Trajectory(turns, [TOOL])),
         ("mirothinker", Trajectory([Message("system", PLAIN_SYSTEM), *turns])),
     ]
-    segments = [ChatFormat(tiny_tokenizer(), load_dialect(name)).segments(lesson)[0] for name, lesson in lessons]
+    segments = [segment for name, lesson in lessons for segment in chat_format(name).segments(lesson)]
     model = build_tiny_model("llama", max_position_embeddings=8192)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for _ in range(400):
@@ -42,7 +57,7 @@ def save_overfitted(folder):
         optimizer.zero_grad()
     assert least_sure < 0.1
     model.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    chat_format("qwen3").tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -51,7 +51,8 @@ class Markers:
 def markup_of(chat: ChatFormat) -> Markers:
     """Whatever may begin a call, end the thinking or be an escape, in any dialect."""
     added = [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.content.strip()]
-    return Markers([*added, *getattr(chat.dialect, "tags", ()), "</think>", "<tool_call>", "<\\"])
+    written = re.findall(r"</?[A-Za-z_][\w:]{3,}[> =]", chat.chat_template)
+    return Markers(sorted({*added, *written, "</think>", "<\\"}))
 
 
 class TurnStream:
