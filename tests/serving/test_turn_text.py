@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from support.overfit import chat_format
 from tooltune.data.trajectory import Tool
-from tooltune.ui.server.turn_text import TurnStream, markup_of, present_turn
+from tooltune.data.turn_text import TurnStream, markup_of, present_turn
 
 CALLS = {
     "mirau": '<tool_call>\n<call id="0">\n{"name": "f", "args": {}}\n</call>\n</tool_call>',

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from ...data.chat_format import ChatFormat
 from ...data.openai_format import from_row, message_to_openai
 from ...data.trajectory import Message, Trajectory
+from ...data.turn_text import Markers, TurnStream, markup_of, opens_thinking, present_turn
 from ...rollout.engines.base import Engine, Sampling
 from ...rollout.errors import ContextFull
 from ...rollout.seeds import derive_seed
@@ -23,7 +24,6 @@ from .catalogue import Catalogue
 from .http import event_stream, json_response, read_as
 from .protocol import ChatRequest
 from .recording import Recorder, keys_of
-from .turn_text import Markers, TurnStream, markup_of, opens_thinking, present_turn
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ...data.chat_format import ChatFormat
-from ...data.dialects.parsing import split_thinking
-from ...data.trajectory import Message, ParsedTurn, Tool
+from .chat_format import ChatFormat
+from .dialects.parsing import split_thinking
+from .trajectory import Message, ParsedTurn, Tool
 
 _THINK_OPEN = re.compile(r'<think(?: type="[^"<>]{0,20}")?>')
 _LONGEST_OPENING = len('<think type="">') + 20
