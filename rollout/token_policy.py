@@ -1,8 +1,10 @@
 """A model on an engine. Sampled ids are kept as they are, and only what the environment adds is tokenised."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from random import Random
+from typing import TypeAlias
 
 import numpy as np
 from tokenizers.decoders import DecodeStream
@@ -14,6 +16,9 @@ from .engines.base import Completion, Engine, Sampling
 from .environment import Task
 from .errors import ContextFull
 from .policy import Dialogue, Policy, Reply
+
+Ids: TypeAlias = "array[int]"
+"""Each turn copies and compares its whole context, which lists make many times slower."""
 
 
 @dataclass(frozen=True)
@@ -71,14 +76,14 @@ class _Encoder:
         self._sampled: dict[int, tuple[Message, list[int]]] = {}
         """By the identity of the message, since equal turns may have been spelt with different ids."""
         self._messages: list[Message] = []
-        self._prompt: list[int] = []
+        self._prompt: Ids = array("i")
         self._starts: dict[int, int] = {}
         """For a turn's index in the view, where it starts in the last prompt."""
 
     def remember(self, turn: Message, ids: list[int]) -> None:
         self._sampled[id(turn)] = (turn, ids)
 
-    def prompt(self, view: Trajectory) -> list[int]:
+    def prompt(self, view: Trajectory) -> Ids:
         messages = view.messages
         pairs = enumerate(zip(messages, self._messages, strict=False))
         same = next((index for index, (new, old) in pairs if new is not old), min(len(messages), len(self._messages)))
@@ -91,10 +96,10 @@ class _Encoder:
             prompt = self._prompt[: self._starts[end]]
             starts = {index: start for index, start in self._starts.items() if index <= end}
         else:
-            prompt = self._chat.prompt(replace(view, messages=messages[:end]))
+            prompt = array("i", self._chat.prompt(replace(view, messages=messages[:end])))
             starts = {end: len(prompt)}
         for end, ids in reversed(pieces):
-            prompt += ids
+            prompt.extend(ids)
             starts[end] = len(prompt)
         self._messages, self._prompt, self._starts = list(messages), prompt, starts
         return prompt
@@ -113,25 +118,25 @@ class _Recorder:
 
     def __init__(self) -> None:
         self._closed: list[Segment] = []
-        self._ids: list[int] = []
+        self._ids: Ids = array("i")
         self._turns: list[tuple[int, Completion]] = []
         """Each turn of the open segment, with the position where it starts."""
 
-    def add(self, prompt: list[int], completion: Completion) -> None:
+    def add(self, prompt: Ids, completion: Completion) -> None:
         if prompt[: len(self._ids)] != self._ids:
             self._closed, self._turns = self.segments(), []
-        self._ids = prompt + completion.ids
+        self._ids = prompt + array("i", completion.ids)
         self._turns.append((len(prompt), completion))
 
     def withdraw(self) -> None:
         self._closed.append(_segment(self._ids, [self._turns.pop()], rolled_back=True))
-        self._ids = self._ids[: self._turns[-1][0] + len(self._turns[-1][1].ids)] if self._turns else []
+        del self._ids[max((start + len(completion.ids) for start, completion in self._turns), default=0) :]
 
     def segments(self) -> list[Segment]:
         return [*self._closed, _segment(self._ids, self._turns)] if self._turns else self._closed
 
 
-def _segment(ids: list[int], turns: list[tuple[int, Completion]], *, rolled_back: bool = False) -> Segment:
+def _segment(ids: Ids, turns: list[tuple[int, Completion]], *, rolled_back: bool = False) -> Segment:
     weights, logprobs = np.zeros((2, len(ids)), np.float32)
     for start, completion in turns:
         weights[start : start + len(completion.ids)] = 1

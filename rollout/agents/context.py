@@ -81,7 +81,7 @@ class AgentContext:
     is_main: bool
     """Its conversation is the one that is scored, and the one that the user takes part in."""
     model: str | None = None
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, Any] = field(default_factory=dict)
     caller: Transcript | None = None
     steps: list[tuple[str, str | None]] = field(default_factory=list)
     """In a sequence, the names and results of the steps before."""
@@ -128,6 +128,8 @@ class AgentContext:
         messages = list(self.opening)
         own = messages.pop(0).content if messages[0].role == "system" else self.settings.system_prompt
         system = self.render("system") if "system" in self.settings.prompts else ""
+        if own is not None and own.startswith(system):  # A conversation that is taken up again has it already.
+            system = ""
         if system or own is not None:
             messages.insert(0, Message("system", "\n\n".join(filter(None, (system, own)))))
         trajectory = Trajectory(messages, list(tools), dict(self.variables))

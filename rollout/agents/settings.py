@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, field_validator, model_validator
+from pydantic_core import to_jsonable_python
 
 from ...data.errors import suggest
 from ...data.registry import register_lazy, resolve
@@ -72,7 +73,7 @@ class NodeSettings(Settings):
     """Plain text, used for tasks that bring none. By default, the dialect's."""
     prompts: dict[str, Section] = {}
     """Jinja templates by section, or the path of a YAML file of them."""
-    variables: dict[str, str] = {}
+    variables: dict[str, Any] = {}
     """Passed to prompts and to the chat template: mirau's `agent_config` and `env`, MiroThinker's `date`."""
     max_turns: int = Field(16, ge=1)
     """Assistant turns in an attempt. Withdrawn turns do not count."""
@@ -103,6 +104,11 @@ class NodeSettings(Settings):
     @classmethod
     def _from_switch(cls, given: Any) -> Any:
         return ({} if given else None) if isinstance(given, bool) else given
+
+    @field_validator("variables")
+    @classmethod
+    def _as_json(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        return to_jsonable_python(variables)  # YAML reads 2025-12-01 as a date, which a saved row could not hold.
 
     @field_validator("prompts", mode="before")
     @classmethod

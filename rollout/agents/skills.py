@@ -1,6 +1,5 @@
 """Skills: folders with a SKILL.md, offered as tools."""
 
-import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, Self
 
 import yaml
 from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic_core import to_jsonable_python
 
 from ...data.errors import UserError, suggest
 from ...data.settings import Settings, validate
@@ -56,7 +56,7 @@ class FrontMatter(Settings):
             raise ValueError(f"not a JSON Schema: {error.message}") from None
         if schema.get("type") != "object":
             raise ValueError("must be a JSON Schema with `type: object` and `properties`")
-        return json.loads(json.dumps(schema, default=str))  # YAML reads 2024-01-31 as a date.
+        return to_jsonable_python(schema)  # YAML reads 2024-01-31 as a date.
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@ import json
 from contextlib import asynccontextmanager
 
 import pytest
+import yaml
 
 from support.agents import (
     MALFORMED,
@@ -185,3 +186,8 @@ def test_a_tool_that_the_environment_lacks_is_refused():
 def test_a_resolved_recipe_reads_back_the_same():
     agent = settings(**NESTED, rollback=True, skills="folder", output_processors=["summary"])
     assert settings(**agent.model_dump(mode="json")) == agent
+
+
+def test_variables_keep_their_booleans_and_hold_a_yaml_date_as_text():
+    given = yaml.safe_load("{date: 2025-12-01, enable_thinking: false}")
+    assert settings(variables=given).variables == {"date": "2025-12-01", "enable_thinking": False}

@@ -134,6 +134,12 @@ first_message:
     assert contents == ["You serve sales. Be brief.\n\nThe policy.", "Hello.\n\nGo.", "42"]
 
 
+def test_a_conversation_that_is_taken_up_again_gets_its_system_prompt_once():
+    first, _ = play(["Hello."], prompts={"system": "Be brief."})
+    task = replace(TASK, prompt=[*first.trajectory.messages, Message("user", "Go on.")])
+    assert play(["42"], task=task, prompts={"system": "Be brief."})[0].trajectory.messages[0].content == "Be brief."
+
+
 def test_tasks_results_and_replies_are_never_evaluated_as_templates():
     trap = "{{ 6 * 7 }}{% include 'x' %}"
     task = replace(TASK, prompt=trap, files={"f.txt": trap.encode()})
@@ -150,7 +156,7 @@ def test_tasks_results_and_replies_are_never_evaluated_as_templates():
 
 
 def test_a_template_cannot_reach_python():
-    with pytest.raises(UserError, match="'system' cannot be rendered. SecurityError"):
+    with pytest.raises(UserError, match=r"'system' cannot be rendered\. SecurityError"):
         play([], prompts={"system": "{{ task.__class__.__mro__ }}"})
 
 

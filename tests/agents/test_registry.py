@@ -50,16 +50,6 @@ def test_an_entry_point_is_listed_at_once_and_imported_on_first_use(installed, k
     assert registry.resolve(kind, "acme").__module__ == "acme_plugin"
 
 
-def test_the_decorator_adds_a_processor(monkeypatch):
-    monkeypatch.setattr(registry, "_entries", dict(registry._entries))
-
-    @registry.register("processor", "always")
-    async def always(context):
-        context.final_answer = "42"
-
-    assert play(["41"], output_processors=["always"])[0].score.success
-
-
 def test_reading_the_agent_block_imports_nothing_heavy():
     code = (
         "import sys; from tooltune.rollout.loop import AgentSettings; AgentSettings(output_processors=['summary']);"

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from support.agents import MALFORMED, Archive, assert_trained_once_as_sampled, call, chat_format, play
+from support.commands import run_command
 from tooltune.data.openai_format import from_row
 from tooltune.data.pairs import compared_sides
 from tooltune.rollout.agents.pairs import rollback_pairs
@@ -99,3 +100,12 @@ def test_withdrawn_turns_become_the_rejected_sides_of_pairs():
 def test_a_wrong_answer_is_not_preferred_to_a_refusal():
     episode, _ = play(["I'm unable to.", "41"], rollback=True)
     assert list(rollback_pairs(episode.to_row())) == []
+
+
+def test_the_pairs_command_saves_rollbacks_as_dpo_data(tmp_path):
+    episode, _ = play([MALFORMED, LOOK, "42"], rollback=True)
+    (tmp_path / "episodes.jsonl").write_text(json.dumps(episode.to_row()))
+    run_command("data", "pairs", tmp_path / "episodes.jsonl", "--rollbacks", "-o", tmp_path / "pairs.jsonl")
+    pair = json.loads((tmp_path / "pairs.jsonl").read_text())
+    assert pair["rejected"][-1]["content"] == MALFORMED
+    assert pair["chosen"][-1]["tool_calls"][0]["function"]["name"] == "look"
