@@ -1,14 +1,17 @@
 """Load a base model, and give it an adapter."""
 
 import logging
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
-from torch import nn
+from safetensors import SafetensorError
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
-from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 from transformers.utils import logging as transformers_logging
 
 from ..data.errors import UserError
@@ -37,19 +40,45 @@ def load_for_training(
     adapter = settings.adapter and find_adapter(settings.adapter)
     if adapter and lora:
         _refuse_other_shape(adapter, lora)
-    base = load_base(settings)
+    # Loading may draw random numbers, and a new adapter must start the same however its base was loaded.
+    with torch.random.fork_rng(devices=[]):
+        base = load_base(settings)
     if adapter:
         model = attach_adapter(base, adapter, trainable=True)
         if reference:
             model.load_adapter(adapter, REFERENCE, torch_device="cpu")
             model.set_adapter("default")
     else:
-        config = LoraConfig(task_type="CAUSAL_LM", **(lora or LoraSettings()).model_dump())
-        try:
-            model = get_peft_model(base, config)
-        except ValueError as error:
-            raise UserError(f"lora: {error}") from None
+        model = _with_new_adapter(base, _lora_config(None, lora))
     return as_tree_model(model, share_prefixes)
+
+
+def outline_for_training(config: Any, settings: ModelSettings, lora: LoraSettings | None, *, reference: bool) -> Any:
+    """The shapes of what `load_for_training` would give, on the meta device and never quantised."""
+    adapter = settings.adapter and find_adapter(settings.adapter)
+    if adapter and lora:
+        _refuse_other_shape(adapter, lora)
+    shape = _lora_config(adapter, lora)
+    shape.inference_mode = False
+    dtype = choose_dtype(choose_device(settings.device), settings.dtype)
+    with torch.device("meta"):
+        base = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+        model = _with_new_adapter(base, shape)
+        if adapter and reference:
+            model.add_adapter(REFERENCE, shape)
+            model.set_adapter("default")
+    return model
+
+
+def trains_embeddings(adapter: str | None, lora: LoraSettings | None) -> bool:
+    """Or the LM head. An adapter that an earlier stage has yet to write will have that stage's shape."""
+    try:
+        config = _lora_config(adapter and find_adapter(adapter), lora)
+    except UserError:
+        return False
+    targets = config.target_modules
+    names = [*([targets] if isinstance(targets, str) else targets or ()), *(config.modules_to_save or ())]
+    return any("embed" in name or "lm_head" in name for name in names)
 
 
 def as_tree_model(peft_model: Any, share_prefixes: bool = True) -> TreeModel:
@@ -73,7 +102,11 @@ def load_base(settings: ModelSettings) -> PreTrainedModel:
     dtype = choose_dtype(device, settings.dtype)
     if device.type == "cpu":
         keep_freed_memory()
-    options: dict[str, Any] = {} if is_deepspeed_zero3_enabled() else {"device_map": {"": device}}
+    options: dict[str, Any] = {"device_map": {"": device}}
+    if is_deepspeed_zero3_enabled():
+        # This copy of the config only shards the weights as they load, in float32 unless told otherwise.
+        sharding: Any = deepspeed_config()
+        options, sharding["bf16"] = {}, {"enabled": dtype == torch.bfloat16}
     if settings.load_in_4bit:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
@@ -83,7 +116,7 @@ def load_base(settings: ModelSettings) -> PreTrainedModel:
         model: Any = AutoModelForCausalLM.from_pretrained(
             settings.model, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
         )
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise UserError(f"Cannot load the model '{settings.model}': {error}") from None
     if getattr(model.config, "attn_logit_softcapping", None):
         # SDPA silently leaves the soft cap out.
@@ -98,6 +131,8 @@ def attach_adapter(base: PreTrainedModel, adapter: str, *, trainable: bool) -> P
     config.task_type = "CAUSAL_LM"
     try:
         model = PeftModel.from_pretrained(base, adapter, is_trainable=trainable, config=config, torch_device="cpu")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"Cannot read the adapter {adapter}: {error}") from None
     except (RuntimeError, ValueError) as error:
         raise UserError(f"{misfit}: {str(error)[:400]}") from None
     stored = {name for name in load_peft_weights(adapter, device="cpu") if "lora_" in name}
@@ -108,11 +143,38 @@ def attach_adapter(base: PreTrainedModel, adapter: str, *, trainable: bool) -> P
     return model
 
 
-def save_adapter(model: PeftModel, folder: Path, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+def gathered(weights: Iterable[Tensor]) -> AbstractContextManager[Any]:
+    """Inside it, weights that ZeRO-3 has sharded are whole. Every rank must enter."""
+    if sharded := [weight for weight in weights if hasattr(weight, "ds_id")]:
+        from deepspeed.runtime.zero import GatheredParameters
+
+        return GatheredParameters(sharded)
+    return nullcontext()
+
+
+def trained_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Whole copies, on the CPU. Every rank must call it."""
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    with gathered(trained.values()):
+        return {name: weight.detach().to("cpu", copy=True) for name, weight in trained.items()}
+
+
+def save_adapter(model: PeftModel, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
     """Write the trained adapter as plain PEFT, without the reference."""
-    model.save_pretrained(
-        str(folder), selected_adapters=["default"], state_dict=state_dict, save_embedding_layers=False
-    )
+    model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=weights, save_embedding_layers=False)
+
+
+def _lora_config(adapter: str | None, lora: LoraSettings | None) -> LoraConfig:
+    if adapter:
+        return _read_config(adapter)
+    return LoraConfig(task_type="CAUSAL_LM", **(lora or LoraSettings()).model_dump())
+
+
+def _with_new_adapter(base: PreTrainedModel, config: LoraConfig) -> Any:
+    try:
+        return get_peft_model(base, config)
+    except ValueError as error:
+        raise UserError(f"lora: {error}") from None
 
 
 def _read_config(adapter: str) -> LoraConfig:

@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.chat_format import ChatFormat
-from ..data.dataset import DatasetSettings, Example, PreparedData, prepare
+from ..data.dataset import Example, PreparedData
 from ..data.segment import Segment
 from ..model.head import Scoring
-from .arena import Arena
 from .held_out import HeldOut
 from .objectives import Loss, dpo_loss, sft_loss
 from .passes import Passes, Term
@@ -21,28 +19,11 @@ from .settings import ColdStartRecipe, DpoRecipe
 from .stage import MakePasses, Stage
 
 
-def prepare_dataset(
-    recipe: ColdStartRecipe, dataset: DatasetSettings, chat: ChatFormat, context_length: int | None
-) -> PreparedData:
-    context = recipe.agent.context
-    rewrites = context != type(context)()
-    return prepare(
-        dataset,
-        chat,
-        pairs=isinstance(recipe, DpoRecipe),
-        max_length=recipe.max_length or context_length,
-        tools=recipe.tools,
-        seed=recipe.seed,
-        transform=recipe.agent.training_views if rewrites else None,
-        transform_key=context.model_dump_json() if rewrites else "",
-    )
-
-
 class ColdStart(Stage):
-    def __init__(self, recipe: ColdStartRecipe, data: PreparedData, arena: Arena, held_out: HeldOut) -> None:
-        self.recipe, self._data, self._arena, self._held_out = recipe, data, arena, held_out
+    def __init__(self, recipe: ColdStartRecipe, data: PreparedData, held_out: HeldOut) -> None:
+        self.recipe, self._data, self._held_out = recipe, data, held_out
         self.size, self.fingerprint, self.counts = len(data.train), data.fingerprint, data.counts
-        self.longest_segment = max(len(segment) for example in data.train for side in example for segment in side)
+        self.longest_segment = data.longest
 
     @abstractmethod
     def _passes(self, split: str, indices: Sequence[int], make_passes: MakePasses) -> tuple[Passes, float]:
@@ -83,8 +64,8 @@ class Sft(ColdStart):
 class Dpo(ColdStart):
     recipe: DpoRecipe  # type: ignore[assignment]
 
-    def __init__(self, recipe: DpoRecipe, data: PreparedData, arena: Arena, held_out: HeldOut) -> None:
-        super().__init__(recipe, data, arena, held_out)
+    def __init__(self, recipe: DpoRecipe, data: PreparedData, held_out: HeldOut) -> None:
+        super().__init__(recipe, data, held_out)
         self._references: dict[tuple[str, int], Tensor] = {}
 
     def _passes(self, split: str, indices: Sequence[int], make_passes: MakePasses) -> tuple[Passes, float]:

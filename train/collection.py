@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from accelerate import PartialState
+from accelerate.utils import gather_object
 
 from ..data.errors import UserError
 from ..data.pairs import make_pairs, pair_to_row
@@ -12,6 +12,7 @@ from ..rollout.episode import StopReason
 from ..rollout.policy import ScriptedPolicy
 from ..rollout.seeds import derive_seed
 from .arena import Arena
+from .ranks import together
 from .run_folder import RunFolder
 from .settings import ColdStartRecipe, DpoRecipe
 
@@ -19,11 +20,8 @@ from .settings import ColdStartRecipe, DpoRecipe
 def collect_dataset(recipe: ColdStartRecipe, arena: Arena, folder: RunFolder) -> Path:
     """Write `dataset.jsonl` in the run folder, unless a run that is now resumed has done so."""
     file = folder.path / "dataset.jsonl"
-    collected = file.exists()
-    PartialState().wait_for_everyone()
-    if collected:
+    if gather_object([file.exists()])[0]:
         return file
-    assert arena.environment is not None
     pairing = isinstance(recipe, DpoRecipe)
     seed = derive_seed(recipe.seed, "pairs" if pairing else "demonstrations")
     tasks = arena.environment.tasks("train")
@@ -50,6 +48,6 @@ def collect_dataset(recipe: ColdStartRecipe, arena: Arena, folder: RunFolder) ->
     if not rows:
         lack = "No task had both a right and a wrong episode" if pairing else "No scripted solution passed"
         raise UserError(f"{lack} ({len(passed)} of {len(episodes)} passed), so there is nothing to train on.")
-    folder.write_rows(file, rows)
-    PartialState().wait_for_everyone()
+    with together():
+        folder.write_rows(file, rows)
     return file

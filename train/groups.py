@@ -78,6 +78,8 @@ def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
     metrics = {
         "turns": fmean(episode.turns for episode in episodes),
         "tool_errors": fmean(episode.tool_errors for episode in episodes),
+        "malformed_calls": fmean(episode.malformed_calls for episode in episodes),
+        "rollbacks": fmean(episode.rollback_count for episode in episodes),
         "completion_tokens": fmean(episode.completion_tokens for episode in episodes),
     }
     if scores:

@@ -4,7 +4,6 @@ import hashlib
 import time
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future
 from functools import cached_property, partial
 from random import Random
 
@@ -19,7 +18,7 @@ from ..rollout.environment import Task
 from ..rollout.episode import Episode
 from ..rollout.loop import Player
 from ..rollout.seeds import derive_seed
-from .arena import Arena
+from .arena import Arena, Playing
 from .groups import Group, episode_metrics, make_groups
 from .held_out import HeldOut
 from .objectives import Loss, grpo_loss
@@ -35,7 +34,6 @@ class Grpo(Stage):
     recipe: GrpoRecipe  # type: ignore[assignment]
 
     def __init__(self, recipe: GrpoRecipe, arena: Arena, held_out: HeldOut, folder: RunFolder) -> None:
-        assert arena.environment is not None
         self.recipe, self._arena, self._held_out, self._folder = recipe, arena, held_out, folder
         self._tasks = arena.environment.tasks("train")
         ids = Counter(task.id for task in self._tasks)
@@ -44,11 +42,12 @@ class Grpo(Stage):
         if len(ids) < len(self._tasks):
             raise UserError(f"Two training tasks have the id '{ids.most_common(1)[0][0]}'.")
         self.size, self.counts = len(ids), {"tasks": len(ids)}
-        self.fingerprint = hashlib.sha256(repr([(task.id, task.prompt) for task in self._tasks]).encode()).hexdigest()
+        described = ascii([(task.id, task.prompt) for task in self._tasks])
+        self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
         self.longest_segment = recipe.max_length or ASSUMED_LONGEST_EPISODE
         self.steps_per_batch = recipe.num_iterations
         self._terms: list[Term] = []
-        self._ahead: Future[list[Episode]] | None = None
+        self._ahead: Playing | None = None
         self._steps_without_signal = 0
 
     @cached_property
@@ -69,11 +68,11 @@ class Grpo(Stage):
         if self.recipe.beta:
             passes.score_reference()
         metrics |= passes.backward()
-        if metrics.get("sampler_kl", 0) > self.recipe.max_sampler_kl:
+        if (drift := metrics.get("sampler_kl", 0)) > self.recipe.max_sampler_kl:
             raise UserError(
-                f"Stopped at step {step + 1}: the sampler has drifted from the trainer (KL {metrics['sampler_kl']:.3g} a "
-                f"token, above max_sampler_kl). Check that the server runs this model and returns processed log-probs, "
-                "and that the adapter has no dropout."
+                f"Stopped at step {step + 1}: the sampler has drifted from the trainer (KL {drift:.3g} a token, above "
+                "max_sampler_kl). Check that the server runs this model and returns processed log-probs, and that the "
+                "adapter has no dropout. With `overlap`, a lower learning_rate helps too."
             )
         return metrics
 
@@ -88,8 +87,11 @@ class Grpo(Stage):
             if not (tasks := self._fresh_tasks(missing, episodes, self._seed(step, refill))):
                 break
             more = arena.collect(arena.start(self._player, tasks, recipe.num_generations, self._seed(step, refill)))
-            groups = [group for group in groups if group.has_signal] + make_groups(more, recipe, self._seed(step))
+            groups += make_groups(more, recipe, self._seed(step))
             episodes += more
+        if recipe.max_refills:
+            # Replaced groups do not count in the loss's denominator either.
+            groups = [group for group in groups if group.has_signal] or groups
         following = step + self.steps_per_batch
         overlaps = recipe.overlap and recipe.engine.name != "local" and following < self.total_steps
         self._ahead = self._start(following) if overlaps else None
@@ -104,7 +106,7 @@ class Grpo(Stage):
             "staleness": step - min(versions, default=step),
         }
 
-    def _start(self, step: int) -> Future[list[Episode]]:
+    def _start(self, step: int) -> Playing:
         tasks = [self._tasks[index] for index in self.batch(step)]
         return self._arena.start(self._player, tasks, self.recipe.num_generations, self._seed(step))
 
@@ -125,9 +127,9 @@ class Grpo(Stage):
         self._steps_without_signal = 0 if groups_with_signal else self._steps_without_signal + self.steps_per_batch
         if self._steps_without_signal >= self.recipe.max_steps_without_signal:
             raise UserError(
-                f"Stopped: for {self._steps_without_signal} steps every episode of a task has had the same reward (mean "
-                f"{episode_metrics(episodes).get('reward', 0):.3g}), so there is nothing to learn from. If it is low, "
-                "run a cold start or check the verifier; if high, use harder tasks."
+                f"Stopped: for {self._steps_without_signal} steps every episode of a task has had the same reward "
+                f"(mean {episode_metrics(episodes).get('reward', 0):.3g}), so there is nothing to learn from. If it is "
+                "low, run a cold start or check the verifier; if high, use harder tasks."
             )
 
 

@@ -11,7 +11,8 @@ import yaml
 
 from ..data.errors import UserError, suggest
 from ..data.settings import validate
-from .settings import STAGES, Recipe
+from ..model.settings import LoraSettings
+from .settings import STAGES, Recipe, StageRecipe
 
 Override = tuple[list[str], Any]
 
@@ -23,9 +24,25 @@ class Pipeline:
     output_dir: str
     stages: list[Recipe]
 
+    @property
+    def names(self) -> list[str]:
+        return [Path(stage.output_dir or "").name for stage in self.stages]
 
-def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """A recipe to play. For a pipeline, its last stage."""
+
+def stages_of(recipe: Recipe | Pipeline) -> list[StageRecipe]:
+    """What there is to train."""
+    stages = recipe.stages if isinstance(recipe, Pipeline) else [recipe]
+    if not (trained := [stage for stage in stages if isinstance(stage, StageRecipe)]):
+        raise UserError("The recipe needs a `stage` (sft, dpo or grpo), or `stages`.")
+    if not recipe.output_dir:
+        raise UserError("The recipe needs an `output_dir`.")
+    return trained
+
+
+def load_recipe(path: str | Path | None, overrides: Sequence[str] = ()) -> Recipe:
+    """A recipe to play. For a pipeline, its last stage. Without a file, the overrides are the whole recipe."""
+    if path is None:
+        return build_recipe(with_changes({}, parse_overrides(overrides)), "The options")
     loaded = load_training(path, overrides)
     if isinstance(loaded, Recipe):
         return loaded
@@ -38,7 +55,7 @@ def load_training(path: str | Path, overrides: Sequence[str] = ()) -> Recipe | P
     given.setdefault("output_dir", f"runs/{file.stem}")
     if "stages" in given:
         return _pipeline(file, given, changes)
-    return build_recipe(_changed(given, changes), str(file))
+    return build_recipe(with_changes(given, changes), str(file))
 
 
 def build_recipe(given: dict[str, Any], source: str = "recipe") -> Recipe:
@@ -90,6 +107,9 @@ def _value(text: str) -> Any:
 
 def _resolved(recipe: Recipe) -> dict[str, Any]:
     dumped = recipe.model_dump(mode="json", by_alias=True)
+    if recipe.adapter and (lora := getattr(recipe, "lora", None)):
+        # The keys that were left out are the adapter's, and not the defaults.
+        dumped["lora"] = lora.model_dump(mode="json", exclude_unset=True)
     return {"stage": dumped.pop("stage"), **dumped} if "stage" in dumped else dumped
 
 
@@ -117,7 +137,7 @@ def _read(file: Path) -> dict[str, Any]:
     return given
 
 
-def _changed(given: dict[str, Any], changes: list[Override]) -> dict[str, Any]:
+def with_changes(given: dict[str, Any], changes: list[Override]) -> dict[str, Any]:
     given = deepcopy(given)
     for keys, value in changes:
         block = given
@@ -145,12 +165,12 @@ def _inherited(adapter: Any) -> dict[str, Any]:
 def _pipeline(file: Path, given: dict[str, Any], changes: list[Override]) -> Pipeline:
     """A stage is a mapping, or a recipe beside this one. `--sft.key` reaches one stage, and `--key` all of them."""
     placing = [change for change in changes if change[0] in (["output_dir"], ["adapter"])]
-    shared = _changed(given, placing)
+    shared = with_changes(given, placing)
     entries, root, adapter = shared.pop("stages"), str(shared.pop("output_dir")), shared.pop("adapter", None)
     if not (isinstance(entries, list) and entries and all(isinstance(entry, str | dict) for entry in entries)):
         raise UserError(f"{file}: `stages` must list recipes, as mappings or as file names.")
-    shared = _inherited(adapter) | shared
-    stages: list[Recipe] = []
+    inherited = _inherited(adapter)
+    stages: list[Any] = []
     seen: Counter[str] = Counter()
     for entry in entries:
         own = _read(file.parent / entry) if isinstance(entry, str) else entry
@@ -162,9 +182,22 @@ def _pipeline(file: Path, given: dict[str, Any], changes: list[Override]) -> Pip
         name = stage if seen[stage] == 1 else f"{stage}-{seen[stage]}"
         reaching = [(keys, value) for keys, value in changes if keys[0] not in STAGES and (keys, value) not in placing]
         reaching += [(keys[1:], value) for keys, value in changes if keys[0] == stage and keys[1:]]
-        keys = _changed(shared | own, reaching) | {"output_dir": str(Path(root) / name)}
+        # The pipeline's own file has the last word: over a recipe that it names, but not over its own stages.
+        merged = inherited | (own | shared if isinstance(entry, str) else shared | own)
+        keys = with_changes(merged, reaching) | {"output_dir": str(Path(root) / name)}
         stages.append(build_recipe(keys | {"adapter": None}, f"{file}, stage {name}"))
         stages[-1].adapter, adapter = adapter, keys["output_dir"]
     if absent := sorted({keys[0] for keys, _ in changes if keys[0] in STAGES} - set(seen)):
         raise UserError(f"{file} has no {absent[0]} stage to override.")
+    if stages[0].adapter is None:
+        _refuse_changed_lora(file, stages)
     return Pipeline(root, stages)
+
+
+def _refuse_changed_lora(file: Path, stages: list[StageRecipe]) -> None:
+    """Loading the adapter would find this too, but only once the stages before had run."""
+    first = stages[0].lora or LoraSettings()
+    for stage in stages[1:]:
+        for key in sorted(stage.lora.model_fields_set) if stage.lora else ():
+            if getattr(stage.lora, key) != getattr(first, key):
+                raise UserError(f"{file}: {stage.stage} continues the first stage's adapter, so lora.{key} must match.")

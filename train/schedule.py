@@ -1,15 +1,13 @@
-"""What happens between steps: progress, held-out evaluation, checkpoints, and stopping on a signal."""
+"""What happens between steps: progress, checkpoints and held-out evaluation."""
 
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable
 from typing import Any
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from .progress import Progress
+from .arena import Arena
 from .run_folder import RunFolder
 from .trainer import TreeTrainer
 
@@ -18,7 +16,8 @@ BEST_BY = {"eval_success": 1, "eval_next_call_accuracy": 1, "eval_loss": -1}
 
 
 def evaluations(folder: RunFolder) -> list[dict[str, Any]]:
-    return [row for row in folder.metrics() if BEST_BY.keys() & row.keys()]
+    """As the main rank has them, since another machine may see its files late."""
+    return gather_object([row for row in folder.metrics() if BEST_BY.keys() & row.keys()] if folder.writes else [])
 
 
 def best_evaluation(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -30,58 +29,45 @@ def best_evaluation(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 
 class Schedule(TrainerCallback):
-    def __init__(
-        self, trainer: TreeTrainer, folder: RunFolder, progress: Progress, advance: Callable[[str], None]
-    ) -> None:
-        self._trainer, self._folder, self._progress, self._advance = trainer, folder, progress, advance
-        self._recipe = trainer.stage.recipe
-        self._signal = 0
-        self.stopped_by = 0
-        """The signal that ended training early, if one did."""
+    """A checkpoint comes before each evaluation, so a failing one loses no steps and none is ever rewound."""
+
+    def __init__(self, trainer: TreeTrainer, folder: RunFolder, arena: Arena, advance: Callable[[str], None]) -> None:
+        self._trainer, self._folder, self._arena, self._advance = trainer, folder, arena, advance
+        self._stage, self._recipe = trainer.stage, trainer.stage.recipe
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if state.global_step == 0 and self._recipe.eval_on_start:
-            self._evaluate(0)
+        step = state.global_step
+        if self._evaluates_at(step) and all(row["step"] != step for row in evaluations(self._folder)):
+            self._evaluate(step)
 
     def on_log(self, args: Any, state: TrainerState, control: TrainerControl, **named: Any) -> None:
         logs, step = named["logs"], state.global_step
         if "loss" not in logs:
             return
         self._advance("  ".join(f"{name} {logs[name]:.3f}" for name in ("loss", "reward") if name in logs))
-        last = step == state.max_steps
-        if last or (self._recipe.eval_steps and step % self._recipe.eval_steps == 0):
+        if self._is_due(step, self._recipe.save_steps) or self._evaluates_at(step):
+            self._trainer.save_checkpoint()
+        if self._is_due(step, 1):
+            self._arena.signals.check()
+        if self._evaluates_at(step):
             self._evaluate(step)
-        # A checkpoint inside a reused batch could not be resumed exactly, since the batch is not saved.
-        per_batch = self._trainer.stage.steps_per_batch
-        if step % per_batch == 0 and not last:
-            self.stopped_by = max(gather_object([self._signal]))
-        due = step % per_batch == 0 and step % self._recipe.save_steps < per_batch
-        control.should_save = bool(due or last or self.stopped_by)
-        control.should_training_stop = bool(last or self.stopped_by)
 
-    @contextmanager
-    def saving_on_signals(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM ends the step and saves. A second Ctrl-C stops at once."""
+    def _is_due(self, step: int, every: int | None) -> bool:
+        """Never inside a batch that is used for several steps, because a checkpoint does not hold the batch."""
+        per_batch = self._stage.steps_per_batch
+        return step == self._stage.total_steps or bool(every and step % per_batch == 0 and step % every < per_batch)
 
-        def note(number: int, frame: Any) -> None:
-            if self._signal == number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self._signal = self._signal or number
-            self._progress.say("Saving a checkpoint after this step. Ctrl-C again stops at once.")
-
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def _evaluates_at(self, step: int) -> bool:
+        return self._is_due(step, self._recipe.eval_steps) if step else self._recipe.eval_on_start
 
     def _evaluate(self, step: int) -> None:
+        started = time.perf_counter()
         if not (metrics := self._trainer.evaluate_held_out()):
             return
-        shown = ", ".join(f"{name} {metric:.3g}" for name, metric in metrics.items())
-        self._progress.say(f"Held out, step {step}: {shown}")
-        best = best_evaluation(evaluations(self._folder)) if self._folder.writes else None
-        if any(gather_object([best is not None and best["step"] == step])):
+        shown = ", ".join(f"{name} {metric:.3g}" for name, metric in metrics.items() if not name.endswith("_tasks"))
+        self._arena.progress.say(f"Held out, step {step}: {shown}")
+        row = metrics | {"step": step}
+        # The row is written last: without it, a resumed run does all of this again.
+        if best_evaluation([*evaluations(self._folder), row]) is row:
             self._trainer.save_adapter_as("best-adapter")
+        self._trainer.log(metrics | {"time/evaluation": time.perf_counter() - started})

@@ -56,11 +56,11 @@ class TrainRecipe(Recipe):
     save_total_limit: int = Field(2, ge=1)
     """Checkpoints kept."""
     eval_steps: int | None = Field(None, ge=1)
-    """Steps between held-out evaluations. There is always one at the end."""
+    """Steps between held-out evaluations, each with a checkpoint. There is always one at the end."""
     eval_on_start: bool = True
     """Evaluate before the first step too."""
     eval_tasks: int = Field(128, ge=0)
-    """The most held-out tasks that an evaluation plays."""
+    """The most held-out tasks, or next calls of the validation split, that an evaluation plays."""
     eval_temperature: float = Field(0.0, ge=0)
     """The temperature of held-out episodes."""
     report_to: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_reporters)] = Field(
@@ -69,6 +69,17 @@ class TrainRecipe(Recipe):
     """Where metrics go besides `metrics.jsonl`."""
     run_name: str | None = None
     """The run's name there. By default, `output_dir`."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    @property
+    def plays_held_out_tasks(self) -> bool:
+        environment = self.environment
+        if environment is None or not self.eval_tasks:
+            return False
+        return not environment.tasks or bool(environment.test_tasks or environment.test_fraction)
 
     @model_validator(mode="after")
     def _check_engine_and_warmup(self) -> Self:
@@ -113,6 +124,10 @@ class DpoRecipe(ColdStartRecipe):
     num_generations: int = Field(4, ge=1)
     """Without a `dataset`: episodes for each task."""
 
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
 
 class GrpoRecipe(TrainRecipe):
     """Learn from the rewards of the policy's own episodes."""
@@ -156,6 +171,10 @@ class GrpoRecipe(TrainRecipe):
     """A control experiment: deal each group's rewards out at random. Real gains should vanish."""
 
     @property
+    def needs_reference(self) -> bool:
+        return self.beta > 0
+
+    @property
     def upper_clip(self) -> float:
         return self.epsilon_high or 5.0 if self.loss_type == "cispo" else 1 + (self.epsilon_high or 0.28)
 
@@ -165,8 +184,6 @@ class GrpoRecipe(TrainRecipe):
             raise ValueError("GRPO needs an `environment`")
         if self.top_p != 1 or self.repetition_penalty != 1:
             raise ValueError("GRPO needs top_p and repetition_penalty at 1: anything else biases its gradient")
-        if self.save_steps % self.num_iterations and "save_steps" in self.model_fields_set:
-            raise ValueError("save_steps must be a multiple of num_iterations")
         return self
 
 

@@ -35,6 +35,10 @@ class Stage(ABC):
         """Held-out metrics. Empty if nothing is held out."""
 
     @property
+    def described_counts(self) -> str:
+        return ", ".join(f"{name.replace('_', ' ')}: {count}" for name, count in self.counts.items() if count)
+
+    @property
     def batches_per_epoch(self) -> int:
         return math.ceil(self.size / self.recipe.batch_size)
 
