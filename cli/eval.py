@@ -32,7 +32,7 @@ from ..eval.tables import Cells, change_table, summary_table
 from ..rollout.endpoint import EndpointSettings
 from ..rollout.environments.settings import EnvironmentSettings
 from ..rollout.settings import PlaySettings
-from ..train.recipe import _changed, build_recipe, load_recipe, parse_overrides
+from ..train.recipe import build_recipe, load_recipe, parse_overrides, with_changes
 from ..train.settings import Recipe, TrainRecipe
 from .train import Overrides
 
@@ -89,12 +89,12 @@ def run(
     source = Path(arguments[0]) if arguments and not arguments[0].startswith("--") else None
     overrides = [*arguments[1 if source else 0 :], *(["--environment.sandbox.name", sandbox] if sandbox else [])]
     settings, grading = _settings(source, overrides, for_benchmark=benchmark is not None), grading or Grading()
-    played = settings.environment or EnvironmentSettings()
+    played = settings.environment or EnvironmentSettings.model_validate({})
     if benchmark is not None:
         options = grading.options(data, tools=played.tools, underscore_names=settings.engine.name == "openai")
         environment, name = open_benchmark(benchmark, options), benchmark
         environment.sandbox = played.sandbox
-        settings.environment = EnvironmentSettings(tools=played.tools, sandbox=played.sandbox)
+        settings.environment = EnvironmentSettings.model_validate(played.model_dump(include={"tools", "sandbox"}))
     elif data or grading != Grading():
         raise UserError("--data, --tools and the judge go with --benchmark. An environment has its own keys for them.")
     elif name := played.name or played.test_tasks or played.tasks:
@@ -164,7 +164,7 @@ def compare(
         print(json.dumps(comparison.to_json() | {"report": str(output)}))
         return
     print(_heading(comparison.about))
-    _print_table(summary_table({label: run.summary for label, run in comparison.runs.items()}))
+    _print_table(summary_table(comparison.summaries, comparison.metrics))
     _print_table(change_table(comparison.changes))
     for change in comparison.changes:
         for title, tasks in (("gained", change.gained), ("lost", change.lost)):
@@ -227,7 +227,7 @@ def _settings(source: Path | None, overrides: Sequence[str], *, for_benchmark: b
             given["adapter"] = str(source / "adapter")
             if not (source / "adapter").is_dir() and all(keys != ["adapter"] for keys, _ in changes):
                 raise UserError(f"{source} has no finished adapter. Name one of its checkpoints with --adapter.")
-    settings = build_recipe(_changed(given, changes), str(source or "The options"))
+    settings = build_recipe(with_changes(given, changes), str(source or "The options"))
     if settings.num_generations == 1 and "temperature" not in settings.model_fields_set:
         settings.temperature = 0.0
     return settings
@@ -238,8 +238,7 @@ def _show(result: Result, as_json: bool) -> None:
         print(json.dumps(result.to_json()))
         return
     print(_heading(result.about))
-    metrics = [[name.replace("_", " ").capitalize(), f"{value:.1%}"] for name, value in result.metrics.items()]
-    _print_table([["", ""], *summary_table({"": result.summary})[1:], *metrics])
+    _print_table(summary_table({"": result.summary}, {"": result.metrics}))
     for note in result.notes:
         print(_printable(note))
 

@@ -57,9 +57,9 @@ def _argument_fits(value: Any, schema: dict[str, Any], accepted: list[Any]) -> b
         return False
     if declared is dict:
         return any(_object_fits(value, option) for option in accepted)
-    if item_type is dict:
+    if isinstance(value, list) and item_type is dict:
         return any(len(option) == len(value) and all(map(_object_fits, value, option)) for option in accepted)
-    if declared is list:
+    if isinstance(value, list):
         return any([*map(_loosely, value)] == [*map(_loosely, option)] for option in accepted)
     return _loosely(value) in map(_loosely, accepted)
 

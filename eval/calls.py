@@ -28,7 +28,7 @@ class CallBenchmark(Benchmark):
     def prepare(self, settings: PlaySettings, tasks: Sequence[Task]) -> tuple[PlaySettings, Sequence[Task]]:
         # Rollback, retries and the agent's own tools would change what is measured.
         kept = {key: getattr(settings.agent, key) for key in ("system_prompt", "prompts", "variables", "context")}
-        return settings.model_copy(update={"agent": AgentSettings(max_turns=1).model_copy(update=kept)}), tasks
+        return settings.model_copy(update={"agent": AgentSettings.model_validate(kept | {"max_turns": 1})}), tasks
 
     def schemas(self, task: Task) -> list[Tool]:
         return task.data["tools"]

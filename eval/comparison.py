@@ -130,6 +130,14 @@ class Comparison:
         return next(iter(self.runs.values())).about
 
     @property
+    def summaries(self) -> dict[str, Summary]:
+        return {label: run.summary for label, run in self.runs.items()}
+
+    @property
+    def metrics(self) -> dict[str, dict[str, float]]:
+        return {label: run.about["metrics"] for label, run in self.runs.items()}
+
+    @property
     def notes(self) -> list[str]:
         notes = [
             f"{label}: {run.summary.outages} not graded because of outages, so success lies between "
@@ -147,7 +155,10 @@ class Comparison:
         return {
             "benchmark": self.about["benchmark"],
             "scorer": self.about["scorer"],
-            "runs": [{"label": label} | asdict(run.summary) for label, run in self.runs.items()],
+            "runs": [
+                {"label": label, "metrics": run.about["metrics"]} | asdict(run.summary)
+                for label, run in self.runs.items()
+            ],
             "changes": [asdict(change) | {"verdict": change.verdict} for change in self.changes],
             "notes": self.notes,
         }

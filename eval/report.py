@@ -14,11 +14,11 @@ FLIPS_SHOWN = 100
 def write_report(comparison: Comparison, file: Path) -> None:
     templates = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = templates.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
-    summaries = {label: run.summary for label, run in comparison.runs.items()}
+    summaries = comparison.summaries
     page = template.render(
         comparison=comparison,
         summaries=summaries,
-        summary_table=summary_table(summaries),
+        summary_table=summary_table(summaries, comparison.metrics),
         change_table=change_table(comparison.changes),
         kinds=[kind.value for kind in Failure if any(kind in summary.failures for summary in summaries.values())],
         most_attempts=max(max(summary.pass_at_k) for summary in summaries.values()),

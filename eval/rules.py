@@ -3,6 +3,7 @@
 import math
 import re
 import string
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -69,7 +70,7 @@ def _same_item(answer: str, reference: str) -> bool:
 
 
 def _squeezed(text: str) -> str:
-    return "".join(text.lower().split())
+    return "".join(unicodedata.normalize("NFC", text).lower().split())
 
 
 def _as_amount(text: str) -> float | None:

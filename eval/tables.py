@@ -23,9 +23,9 @@ def success(summary: Summary) -> str:
     return f"{summary.accuracy:.1%} ({summary.interval[0]:.1%} to {summary.interval[1]:.1%})"
 
 
-def summary_table(summaries: Mapping[str, Summary]) -> list[Cells]:
+def summary_table(summaries: Mapping[str, Summary], metrics: Mapping[str, Mapping[str, float]]) -> list[Cells]:
     """A header, then a row for each figure that any of the runs has."""
-    columns = [_figures(summary) for summary in summaries.values()]
+    columns = [_figures(summary, metrics[label]) for label, summary in summaries.items()]
     names = sorted(dict.fromkeys(name for column in columns for name in column), key=lambda name: name[0])
     return [["", *summaries], *([name[1], *(column.get(name, "–") for column in columns)] for name in names)]
 
@@ -46,12 +46,13 @@ def change_table(changes: Sequence[Change]) -> list[Cells]:
     ]
 
 
-def _figures(summary: Summary) -> dict[tuple[int, str], str]:
+def _figures(summary: Summary, metrics: Mapping[str, float]) -> dict[tuple[int, str], str]:
     """By the place of its section, and its name."""
     several = len(summary.pass_at_k) > 1
     sections = [
         {"Success (95% interval)": success(summary)},
         {f"  {name}": success(group) for name, group in summary.groups.items()},
+        {name.replace("_", " ").capitalize(): f"{value:.1%}" for name, value in metrics.items()},
         {"Tasks": str(summary.tasks), "Correct episodes": f"{summary.correct} of {summary.total - summary.not_graded}"},
         {"Not graded": str(summary.not_graded)} if summary.not_graded else {},
         {f"pass@{k}": f"{rate:.1%}" for k, rate in summary.pass_at_k.items() if several},

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from pathlib import Path
 
 import pytest
 
@@ -165,3 +166,12 @@ def test_a_task_without_a_prediction_is_wrong_unless_skipped(tmp_path):
 def test_bad_input_is_refused_with_its_cause(tmp_path, name, rows, line, message):
     with pytest.raises(SystemExit, match=message):
         score(tmp_path, name, write_lines(tmp_path / "data.jsonl", rows), [line])
+
+
+def test_the_manuals_own_benchmark(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "evaluation.md").read_text(encoding="utf-8")
+    (tmp_path / "capitals.py").write_text(manual.partition("```python")[2].partition("```")[0])
+    data = tmp_path / "capitals.csv"
+    data.write_text("Country,Capital,Continent\nPeru,Lima,America\nSwitzerland,Bern,Europe\n")
+    result = score(tmp_path, f"{tmp_path}/capitals.py:CAPITALS", data, {0: "Lima", 1: "Zurich"})
+    assert {name: group["accuracy"] for name, group in result["groups"].items()} == {"America": 1, "Europe": 0}

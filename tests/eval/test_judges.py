@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support.evaluation import score, write_lines
-from support.serving import ChatService, failure, running
+from support.serving import failure
 
 ROW = {"task_id": "a", "task_question": "Which city?", "ground_truth": "Bern"}
 OWN_PROMPTS = {
@@ -11,13 +11,6 @@ OWN_PROMPTS = {
     "judge_prompt_template": "Q {prompt} R {response_reference} A {response}",
 }
 JUDGED = ["gaia-validation", "hle", "browsecomp", "browsecomp-zh", "xbench-deepsearch", "simpleqa", "finsearchcomp"]
-
-
-@pytest.fixture(scope="module")
-def server():
-    service = ChatService(None)
-    with running(service.app) as url:
-        yield service, url
 
 
 @pytest.fixture

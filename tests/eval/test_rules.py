@@ -13,6 +13,7 @@ from tooltune.eval.rules import forecast_mark, quasi_exact, same_number
         ("17 apples", "17", False),
         ("1000", "1,000", False),
         ("Sea-gull.", "seagull", True),
+        ("Zu\u0308rich", "Zürich", True),
         ("the seagull", "seagull", False),
         ("A; 2.0", "a, 2", True),
         ("b, a", "a, b", False),

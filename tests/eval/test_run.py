@@ -5,7 +5,7 @@ import yaml
 
 from support.adding import asked_number, teach
 from support.evaluation import eval_json, read_lines, write_lines
-from support.serving import ChatService, calling, failure, running
+from support.serving import calling, failure
 from tooltune.data.reading import read_trajectories
 from tooltune.rollout.episode_files import read_episodes
 
@@ -14,13 +14,6 @@ HYPOT = {
     "name": "math.hypot",
     "parameters": {"type": "dict", "properties": {"x": {"type": "float"}}, "required": ["x"]},
 }
-
-
-@pytest.fixture(scope="module")
-def server():
-    service = ChatService(None)
-    with running(service.app) as url:
-        yield service, url
 
 
 @pytest.fixture
