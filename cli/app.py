@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": ("serve:serve", "Serve a model over the OpenAI API."),
     "chat": ("chat:chat", "Talk to an agent in the terminal."),
     "ui": ("ui:ui", "Browse runs, episodes and data in a web page."),
+    "skills": ("skills:skills", "Serve skills as an MCP server."),
     "doctor": ("doctor:doctor", "Report what this machine supports."),
 }
 
