@@ -62,7 +62,7 @@ def _task_of(row: dict[str, Any], default_id: str) -> Task:
     for name in STRUCTURED_COLUMNS.keys() & data.keys():
         data[name] = validate(STRUCTURED_COLUMNS[name], decoded(data[name], f"`{name}`"), f"`{name}`")
     if (column := next((name for name in PROMPT_COLUMNS if name in data), None)) is None:
-        raise UserError(f"It needs a `prompt`, `question`, `problem` or `messages`. Its columns: {list(row)!r:.200}.")
+        raise UserError(f"Its `prompt` (or `question`, `problem`, `messages`) is missing or empty: {row!r:.200}")
     prompt = _prompt_of(data.pop(column))
     files = {path: text.encode() for path, text in data.pop("files", {}).items()}
     return Task(str(data.pop("id", default_id)).strip(), prompt, data.pop("answer", None), data, files)

@@ -39,9 +39,11 @@ def sole_answer(trajectory: Trajectory) -> str | None:
 
 
 def normalize(answer: str) -> str:
-    """The answer without differences of case, spacing, `\\text{}` or a closing full stop."""
+    """The answer without differences of case, spacing, `\\text{}`, a closing full stop or a whole number's `.0`."""
     plain = _TEXT_COMMAND.sub(r"\1", unicodedata.normalize("NFC", answer)).replace("\\ ", " ")
-    return " ".join(plain.casefold().split()).removesuffix(".")
+    plain = " ".join(plain.casefold().split()).removesuffix(".")
+    # A table with one fraction in a column holds all its numbers as floats.
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", plain)
 
 
 def _boxes(text: str) -> list[str]:

@@ -16,8 +16,7 @@ def accepted_answers(task: Task) -> list[str]:
     listed = task.answer if isinstance(task.answer, list) else [task.answer]
     if not listed or not all(map(_is_answer, listed)):
         raise UserError(f"Task {task.id} needs an `answer`: a text, a number, or a list of the accepted ones.")
-    # A table with one fraction in a column holds all its numbers as floats.
-    return [str(int(one) if isinstance(one, float) and one.is_integer() else one) for one in listed]
+    return [str(one).strip() for one in listed]
 
 
 def _is_answer(given: object) -> bool:

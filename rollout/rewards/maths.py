@@ -17,7 +17,7 @@ from pathlib import Path
 from ..errors import Outage
 
 MAX_ANSWER_CHARS = 1000
-_NUMBER = re.compile(r"(?:\\?\$)?(-?(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d{1,6})?)\.?", re.ASCII)
+_NUMBER = re.compile(r"(?:\\?\$)?(-?(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?)\.?", re.ASCII)
 # Lists that math-verify reads as one number: `10 8` (as a sum), `17 = 18`, `18 \text{ or 17}`, and `18} or 17`.
 _SEVERAL = re.compile(r"^[\d.-]+(?:(?:[\s=]|\\[ ;]|\\q?quad)+[\d.-]+)+$|\d\s*\\text\w*\{[^{}]*\d|^[^{]*\}")
 
@@ -33,7 +33,8 @@ def math_equal(answer: str | None, expected: str) -> bool:
     if answer == expected:
         return bool(answer)
     if (given := _plain_number(answer)) is not None and (wanted := _plain_number(expected)) is not None:
-        return given == wanted
+        # Relative below 1, where math-verify's rounding would make all tiny numbers equal.
+        return given == wanted or abs(given - wanted) < min(1, abs(wanted)) * Decimal("1e-6")
     if _SEVERAL.search(answer):
         return False
     with _slots:

@@ -64,7 +64,7 @@ class Fetcher:
         except TimeoutError:
             raise ToolError(f"The site did not answer within {self._timeout_seconds:g} s.") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise ToolError(f"The site could not be read: {error or type(error).__name__}") from None
+            raise ToolError(f"The site could not be read: {str(error) or type(error).__name__}") from None
         raise ToolError("The site redirects too often.")
 
     async def _get(self, url: httpx.URL, addresses: list[str], headers: dict[str, str]) -> httpx.Response:

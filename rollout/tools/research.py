@@ -39,9 +39,9 @@ class Pages(ABC):
 class ResearchTools(ToolSet):
     extractor: EndpointSettings | None = None
     """The model that reads each page. Without one, the passages that best match the request are returned."""
-    max_result_chars: int = Field(4000, ge=200)
+    max_result_chars: int = Field(default=4000, ge=200)
     """The length of those passages together."""
-    cache_size: int = Field(512, ge=1)
+    cache_size: int = Field(default=512, ge=1)
     """The searches, the pages and the extracts that a run remembers, of each."""
 
     def open_pages(self) -> AbstractAsyncContextManager[Pages]:

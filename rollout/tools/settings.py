@@ -75,6 +75,8 @@ class ToolSettings(Settings):
             raise UserError(f"Tool '{self.name}' must be a function, a list of functions or a ToolSet class.")
         if self.options:
             raise UserError(f"Tool '{self.name}' is a plain function, so it takes no options.")
+        for function in filter(inspect.isroutine, functions):
+            bind(function, session=object())  # A signature that cannot work is found before the model loads.
         return Functions(functions=functions)
 
     def select(self, tools: Sequence[ToolLike], session: Session) -> list[BoundTool]:

@@ -61,6 +61,7 @@ def test_boxing_several_answers_is_no_answer():
         ("0.3333333", "1/3"),
         (r"18 \text{ dollars}", "18"),
         ("x = 18", "18"),
+        ("0.0000001", "1e-07"),
         ("(x+1)^2", "x^2+2x+1"),
         (r"\{2, 1\}", r"\{1, 2\}"),
     ],
@@ -78,6 +79,13 @@ def test_equivalent_maths_is_equal(answer, expected):
 )
 def test_wrong_empty_and_listed_answers_are_not_equal(answer):
     assert not math_equal(answer, "18")
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"), [("0", "1e-07"), ("0.0000002", "0.0000001"), ("9" * 40, "9" * 39 + "8")]
+)
+def test_tiny_and_huge_numbers_are_told_apart(answer, expected):
+    assert not math_equal(answer, expected)
 
 
 def test_a_tower_of_powers_graded_from_a_thread_is_wrong_and_grading_goes_on():

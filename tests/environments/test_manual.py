@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from support.commands import run_command
 from support.environments import build, call, completion, endpoint, play, play_each, results, serve, write_rows
-from tooltune.cli import main
 from tooltune.rollout.environment import Task
 from tooltune.rollout.episode_files import read_episodes
 
@@ -83,7 +83,7 @@ def test_your_own_environment_trains(tiny_model):
     }
     recipe |= {"model": tiny_model(), "dialect": "mirau", "max_steps": 2, "batch_size": 2, "num_generations": 4}
     Path("recipe.yaml").write_text(yaml.safe_dump(recipe | {"max_completion_length": 12, "eval_tasks": 2}))
-    main(["train", "recipe.yaml"])
+    run_command("train", "recipe.yaml")
     run = Path(recipe["output_dir"])
     assert all(set(row["rewards"]) == {"reached", "length"} for row in read_episodes(run))
     assert {json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines()} >= {1, 2}
@@ -99,9 +99,8 @@ def test_a_job_whose_judge_goes_down_keeps_its_episodes_and_finishes_later():
         engine = {"name": "openai", "url": f"{teacher.url}/v1"}
         recipe = {"model": "any", "engine": engine, "environment": environment, "output_dir": "job", "concurrency": 1}
         Path("job.yaml").write_text(yaml.safe_dump(recipe))
-        with pytest.raises(SystemExit) as stopped:
-            main(["rollout", "job.yaml"])
-        assert stopped.value.code
+        with pytest.raises(SystemExit, match="outage"):
+            run_command("rollout", "job.yaml")
         assert [row["reward"] for row in read_episodes(Path("job"))] == [1] * 4
-        main(["rollout", "job.yaml"])
+        run_command("rollout", "job.yaml")
     assert [row["reward"] for row in read_episodes(Path("job"))] == [1] * 6

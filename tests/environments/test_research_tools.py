@@ -3,9 +3,13 @@
 import asyncio
 import gzip
 import json
+import socket
+import ssl
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
+import trustme
 
 from support.environments import ANY_TASK, build, call, completion, endpoint, play, play_each, results, serve
 from tooltune.data.errors import UserError
@@ -133,6 +137,28 @@ def test_a_private_or_blocked_address_is_refused_after_a_redirect_too(start, web
     assert "too often" in looped.content
     assert "14:05" in moved.content
     assert not inner.requests
+
+
+def test_https_goes_to_the_address_that_was_checked_and_verifies_the_name(web, monkeypatch, tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("sea.example").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    looked_up = []
+
+    def loopback(host, *_, **__):
+        looked_up.append(host)
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", ("127.0.0.1", 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback)
+    with serve(lambda _: (200, PAGE), tls) as site:
+        hosts = [f"{name}.example:{site.server_port}" for name in ("sea", "other")]
+        block = web(sites=[SimpleNamespace(host=host) for host in hosts])
+        named, misnamed = results(play(block, [scrape(f"https://{host}/") for host in hosts]))
+    assert "14:05" in named.content
+    assert "CERTIFICATE_VERIFY_FAILED" in misnamed.content
+    assert [request.headers["host"] for request in site.requests] == hosts[:1]
+    assert looked_up == [b"sea.example", b"other.example"]
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,8 @@ def score(rewards, turns, task=TASK, **block):
         (r"It is \boxed{\text{New  York}}", "New York", 1),
         (r"\boxed{NYC}", ["New York", "NYC"], 1),
         ("4", 4.0, 1),
+        ("4", " 4.00", 1),
+        ("3.1", "3.10", 0),
         ("0", 0, 1),
         ("Lyon or Paris", "Paris", 0),
         ("Not Paris", "Paris", 0),

@@ -37,8 +37,8 @@ def test_json_lines_csv_and_parquet_give_the_same_tasks(tmp_path):
 @pytest.mark.parametrize(
     ("row", "reward", "message"),
     [
-        ({"text": "Hi", "answer": 1}, "answer", r"row 1: It needs a `prompt`.*\['text', 'answer'\]"),
-        ({"prompt": " ", "answer": 1}, "answer", "needs a `prompt`"),
+        ({"text": "Hi", "answer": 1}, "answer", "row 1: Its `prompt` .* is missing or empty: {'text'"),
+        ({"prompt": " ", "answer": 1}, "answer", "missing or empty"),
         ({"prompt": "Hi", "answer": ""}, "answer", "tasks.jsonl: Task task-1 needs an `answer`"),
         ({"prompt": "Hi", "answer": float("nan")}, "math", "needs an `answer`"),
         ({"prompt": "Hi", "answer": 1, "files": {"../a": ""}}, "answer", "inside the working folder"),

@@ -78,7 +78,7 @@ class Request:
 
 
 @contextmanager
-def serve(answer):
+def serve(answer, tls=None):
     """`answer(request)` gives a status, a body and perhaps headers. The server has `url`, `host` and `requests`."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -102,6 +102,8 @@ def serve(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.requests, server.host = [], f"127.0.0.1:{server.server_port}"
         server.url = f"http://{server.host}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
