@@ -31,9 +31,9 @@ from ..eval.running import choose, evaluate
 from ..eval.tables import Cells, change_table, summary_table
 from ..rollout.endpoint import EndpointSettings
 from ..rollout.environments.settings import EnvironmentSettings
-from ..rollout.settings import PlaySettings
 from ..train.recipe import build_recipe, load_recipe, parse_overrides, with_changes
 from ..train.settings import Recipe, TrainRecipe
+from ..ui.target import find_target, playing_keys
 from .train import Overrides
 
 app = App(name="eval", default_parameter=Parameter(negative=()))
@@ -78,7 +78,7 @@ def run(
     """Play a benchmark, or an environment's held-out tasks. The same command goes on after a stop.
 
     Args:
-        arguments: A recipe or a run folder, then recipe keys such as --num_generations 4. Or keys alone: --model M.
+        arguments: A recipe, run, checkpoint, export or model, then recipe keys such as --seed 1. Or keys alone.
         benchmark: A benchmark's name, or `file.py:object`. By default, the recipe's environment is played.
         data: The benchmark's file. By default, it comes from the Hub.
         output_dir: Where the episodes go. By default, runs/eval/BENCHMARK/MODEL.
@@ -86,7 +86,7 @@ def run(
         subset_seed: Chooses that subset. The recipe's `seed` has no say in it.
         sandbox: Where code runs: bubblewrap, landlock or monty. By default, the recipe's.
     """
-    source = Path(arguments[0]) if arguments and not arguments[0].startswith("--") else None
+    source = arguments[0] if arguments and not arguments[0].startswith("--") else None
     overrides = [*arguments[1 if source else 0 :], *(["--environment.sandbox.name", sandbox] if sandbox else [])]
     settings, grading = _settings(source, overrides, for_benchmark=benchmark is not None), grading or Grading()
     played = settings.environment or EnvironmentSettings.model_validate({})
@@ -213,21 +213,17 @@ def overlap(
         print("--json lists them all.")
 
 
-def _settings(source: Path | None, overrides: Sequence[str], *, for_benchmark: bool) -> Recipe:
-    """The recipe's agent, without the choices that were made for its training."""
-    given, changes = {}, parse_overrides(overrides)
+def _settings(source: str | None, overrides: Sequence[str], *, for_benchmark: bool) -> Recipe:
+    """The source's agent, without the choices that were made for training or serving it."""
+    given = {}
     if source is not None:
-        recipe = load_recipe(source / "recipe.yaml" if source.is_dir() else source)
-        kept = set(PlaySettings.model_fields)
-        if isinstance(recipe, TrainRecipe):
-            kept -= {"temperature", "num_generations"}
-            kept -= {"max_length", "max_completion_length"} if for_benchmark else set()
-        given = recipe.model_dump(mode="json", by_alias=True, include=kept, exclude_unset=True)
-        if source.is_dir():
-            given["adapter"] = str(source / "adapter")
-            if not (source / "adapter").is_dir() and all(keys != ["adapter"] for keys, _ in changes):
-                raise UserError(f"{source} has no finished adapter. Name one of its checkpoints with --adapter.")
-    settings = build_recipe(with_changes(given, changes), str(source or "The options"))
+        dropped = {"output_dir"}
+        if not Path(source).is_file() or isinstance(load_recipe(source), TrainRecipe):
+            dropped |= {"temperature", "top_p", "repetition_penalty", "num_generations"}
+            dropped |= {"max_length", "max_completion_length"} if for_benchmark else set()
+        known = playing_keys(find_target(source, overrides).settings)
+        given = {key: value for key, value in known.items() if key not in dropped}
+    settings = build_recipe(with_changes(given, parse_overrides(overrides)), source or "The options")
     if settings.num_generations == 1 and "temperature" not in settings.model_fields_set:
         settings.temperature = 0.0
     return settings
