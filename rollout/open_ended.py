@@ -33,16 +33,18 @@ class OpenEnded(Environment):
         """A fresh history, and fresh state for the tools."""
         async with self._inner.session(self.example) as self._session:
             self._tools = await self._inner.tools(self._session)
-            self._history = [message for message in self.example.opening[:1] if message.role == "system"]
+            self._history: list[Message] = []
             yield
 
     async def say(self, player: Player, text: str, seed: int, observer: Observer | None = None) -> Episode:
         """Play one request. `player` must face this environment. One that got no room or no service is forgotten."""
         self._requests += 1
-        task = replace(self.example, prompt=[*self._history, Message("user", text)])
+        system = [message for message in self.example.opening[:1] if message.role == "system"]
+        task = replace(self.example, prompt=[*system, *self._history, Message("user", text)])
         episode = await player.play(task, self._requests, seed, observer)
         if episode.stop_reason not in (StopReason.OUTAGE, StopReason.CONTEXT_LIMIT):
-            self._history = episode.trajectory.messages
+            # The harness writes its own system prompt afresh for each request.
+            self._history = [message for message in episode.trajectory.messages if message.role != "system"]
         return episode
 
     @asynccontextmanager

@@ -1,20 +1,17 @@
 """What a command was pointed at: a model, a run folder, an adapter, an export or a recipe."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..data.dialects.builtin import SIGNATURE
 from ..data.errors import UserError
-from ..data.registry import names
 from ..data.settings import validate
-from ..model.settings import find_adapter
-from ..train.recipe import _changed, load_recipe, parse_overrides
-from ..train.settings import ColdStartRecipe, Recipe, TrainRecipe
+from ..train.recipe import load_recipe, parse_overrides, with_changes
+from ..train.settings import Recipe, TrainRecipe
 
 _SAMPLING_KEYS = {"temperature", "top_p", "repetition_penalty"}
+_OF_THE_TRAINING_MACHINE = {"engine", "device", "max_length", "output_dir", "trust_remote_code"}
 
 
 @dataclass(frozen=True)
@@ -29,37 +26,35 @@ class Target:
 
 def find_target(source: str, overrides: Sequence[str] = ()) -> Target:
     """Whatever `source` knows of its model, dialect and sampling is taken from it. `overrides` are recipe keys."""
-    path = Path(source).expanduser()
+    path, changes = Path(source).expanduser(), parse_overrides(overrides)
+    asked = with_changes({}, changes)
     if path.is_file() or path.suffix in (".yaml", ".yml"):
         given = playing_keys(load_recipe(path))
     elif path.is_dir():
-        given = _folder_keys(path.resolve())
+        given = _folder_keys(path.resolve(), asked)
+    elif path.is_absolute() or path.parts[:1] == ("runs",) or source.startswith("."):
+        raise UserError(f"There is no folder {source}.")
+    elif "/" in source and "engine" not in asked and (export := _pushed_export(source)):
+        given = _folder_keys(export, asked)
     else:
         given = {"model": source}
-    given = _changed(given, parse_overrides(overrides))
-    if not given.get("model"):
-        raise UserError(f"{source} does not say which model it adapts. Name it with --model.")
-    return Target(path.resolve().name if path.exists() else source, validate(Recipe, given, source))
+    return Target(
+        path.resolve().name if path.exists() else source, validate(Recipe, with_changes(given, changes), source)
+    )
 
 
 def load_for_rollout(file: Path, overrides: Sequence[str]) -> Recipe:
     """A training recipe gives its agent and environment, and never its run folder."""
-    changes = parse_overrides(overrides)
-    # A teacher or a script can play a recipe that could not train on it, so the engine is changed afterwards.
-    afterwards = [(keys, value) for keys, value in changes if keys[0] == "engine"]
-    recipe = load_recipe(file, _without_engine(overrides))
-    given = _changed(playing_keys(recipe) | {"num_generations": recipe.num_generations}, afterwards)
-    if isinstance(recipe, TrainRecipe) and not any(keys == ["output_dir"] for keys, _ in changes):
-        given["output_dir"] = f"{Path(given['output_dir']).resolve()}-rollout"
+    asked = with_changes({}, parse_overrides(overrides))
+    engine = asked["engine"].get("name") if isinstance(asked.get("engine"), dict) else asked.get("engine")
+    # A teacher or a script can play a recipe that could not train on it, so the engine is named afterwards.
+    recipe = load_recipe(file, [*overrides, "--engine.name", "local"] if engine else overrides)
+    given = playing_keys(recipe) | {"num_generations": recipe.num_generations}
+    if engine:
+        given["engine"]["name"] = engine
+    if isinstance(recipe, TrainRecipe) and "output_dir" not in asked:
+        given["output_dir"] = f"{Path(given['output_dir']).expanduser().resolve()}-rollout"
     return validate(Recipe, given, str(file))
-
-
-def _without_engine(tokens: Sequence[str]) -> list[str]:
-    kept, keeping = [], True
-    for token in tokens:
-        keeping = not token.startswith("--engine") if token.startswith("--") else keeping
-        kept += [token] * keeping
-    return kept
 
 
 def playing_keys(recipe: Recipe) -> dict[str, Any]:
@@ -67,41 +62,34 @@ def playing_keys(recipe: Recipe) -> dict[str, Any]:
     return recipe.model_dump(mode="json", by_alias=True, include=set(Recipe.model_fields), exclude_unset=True)
 
 
-def _folder_keys(folder: Path) -> dict[str, Any]:
+def _folder_keys(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
+    """A run is read as `export` reads it, so that it is served as the same agent before and after."""
+    from ..train.export.servers.agent import AGENT_FILE
+    from ..train.export.source import find_source, read_json
+
     if (folder / "config.json").is_file() and not (folder / "adapter_config.json").is_file():
-        return _exported_keys(folder) | {"model": str(folder)}
-    adapter = Path(find_adapter(str(folder)))
-    base = _read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
-    given = {"model": base} | _exported_keys(adapter)
-    # An export that merely lies in a run folder speaks for itself.
-    if (adapter.parent / "recipe.yaml").is_file() and adapter.name.startswith(("adapter", "checkpoint-")):
-        given |= _run_keys(load_recipe(adapter.parent / "recipe.yaml"))
-    return given | {"adapter": str(adapter)}
+        given, known = {"model": str(folder)}, read_json(folder / AGENT_FILE)
+    else:
+        source = find_source(folder, asked.get("model"), asked.get("dialect"))
+        trained = playing_keys(load_recipe(source.adapter.parent / "recipe.yaml")) if source.stages else {}
+        given = {key: value for key, value in trained.items() if key not in _OF_THE_TRAINING_MACHINE}
+        given, known = given | {"model": source.model, "adapter": str(source.adapter)}, source.agent
+    if known:
+        agent = given.get("agent", {}) | {key: known[key] for key in ("system_prompt", "variables") if known.get(key)}
+        given |= {"dialect": known.get("dialect", "native"), "agent": agent}
+    defaults = read_json(folder / "generation_config.json")
+    return given | {key: defaults[key] for key in _SAMPLING_KEYS if defaults.get(key) is not None}
 
 
-def _run_keys(recipe: Recipe) -> dict[str, Any]:
-    """The agent as it was trained. Where it ran, and on how long a context, do not bind it now."""
-    given = playing_keys(recipe)
-    for key in ("engine", "device", "max_length", "output_dir", "trust_remote_code"):
-        given.pop(key, None)
-    if isinstance(recipe, ColdStartRecipe) and recipe.dataset and recipe.agent.system_prompt is None:
-        given["agent"] = given.get("agent", {}) | {"system_prompt": recipe.dataset.system}
-    return given
+def _pushed_export(name: str) -> Path | None:
+    """A local copy of a Hub repository that `export --push` wrote. Any other is left to transformers."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import EntryNotFoundError
 
+    from ..train.export.servers.agent import AGENT_FILE
 
-def _exported_keys(folder: Path) -> dict[str, Any]:
-    defaults = _read_json(folder / "generation_config.json")
-    given = {key: defaults[key] for key in _SAMPLING_KEYS if defaults.get(key) is not None}
-    if (template := folder / "chat_template.jinja").is_file():
-        text = template.read_text(encoding="utf-8-sig")
-        for name in names("dialect"):
-            if text.startswith(SIGNATURE.format(name)):
-                given["dialect"] = name
-    return given
-
-
-def _read_json(file: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{file} is not a JSON object: {error}") from None
+        hf_hub_download(name, AGENT_FILE)
+    except (OSError, ValueError, EntryNotFoundError):
+        return None
+    return Path(snapshot_download(name))

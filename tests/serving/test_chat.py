@@ -2,17 +2,16 @@ import io
 import json
 import shutil
 
+import httpx
 import pytest
 import yaml
 
 from support.adding import Adding
 from support.commands import run_command
-from support.models import tiny_tokenizer
 from support.overfit import ANSWER, QUESTION, THOUGHT
 from support.serving import ChatService, calling, failure, running
-from tooltune.data.chat_format import ChatFormat
-from tooltune.data.dialects import load_dialect
 from tooltune.data.errors import UserError
+from tooltune.ui.server.app import model_app
 from tooltune.ui.target import find_target
 
 
@@ -76,18 +75,41 @@ def test_a_run_its_adapter_and_its_checkpoints_bring_their_recipe(adapters, tmp_
         assert settings.agent.system_prompt == "Be brief."
 
 
-def test_an_export_brings_its_dialect_and_sampling(adder, adapters, tmp_path):
-    template = ChatFormat(tiny_tokenizer(), load_dialect("mirothinker")).chat_template
-    for source, merged in [(adapters[0], False), (adder, True)]:
-        export = shutil.copytree(source, tmp_path / f"export-{merged}")
-        (export / "chat_template.jinja").write_text(template)
-        (export / "generation_config.json").write_text(json.dumps({"top_p": 0.95, "repetition_penalty": 1.05}))
-        target = find_target(str(export), ["--top_p", "0.5"])
-        assert (target.settings.model, target.settings.adapter) == (
-            (str(export), None) if merged else (adder, str(export))
-        )
-        assert target.settings.dialect == "mirothinker"
-        assert target.sampling_defaults == {"temperature": 1.0, "top_p": 0.5, "repetition_penalty": 1.05}
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["adapter", "merged"])
+def test_a_run_and_its_export_are_served_as_the_same_agent(adder, adapters, tmp_path, format):
+    shutil.copytree(adapters[0], tmp_path / "run/adapter")
+    dataset = {"sources": [{"path": "gone.jsonl"}], "system": "Be brief.", "variables": {"env": "Linux"}}
+    keys = {"stage": "sft", "model": adder, "dialect": "mirau", "dataset": dataset}
+    (tmp_path / "run/recipe.yaml").write_text(yaml.safe_dump(keys))
+    run_command("export", tmp_path / "run", "-o", tmp_path / "export", "--format", format)
+
+    def reply(source, *options, system=(), **request):
+        messages = [*({"role": "system", "content": text} for text in system), {"role": "user", "content": QUESTION}]
+        with running(model_app(find_target(str(source), ["--dtype", "float32", *options]))) as url:
+            request |= {"messages": messages, "temperature": 0, "max_tokens": 8}
+            answer = httpx.post(f"{url}/chat/completions", json=request, timeout=120).json()
+        return answer["choices"], answer["usage"]
+
+    spelt_out = reply(adapters[0], "--dialect", "mirau", system=["Be brief."], chat_template_kwargs={"env": "Linux"})
+    assert (
+        reply(tmp_path / "run") == reply(tmp_path / "export") == spelt_out != reply(adapters[0], "--dialect", "mirau")
+    )
+
+
+def test_a_pushed_export_brings_its_agent_and_sampling(adapters, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--team--agent", "0" * 40
+    export = shutil.copytree(adapters[0], repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    (export / "tooltune.json").write_text(json.dumps({"dialect": "mirothinker", "system_prompt": "Be brief."}))
+    (export / "generation_config.json").write_text(json.dumps({"top_p": 0.95, "repetition_penalty": 1.05}))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    target = find_target("team/agent", ["--top_p", "0.5"])
+    assert (target.settings.dialect, target.settings.agent.system_prompt) == ("mirothinker", "Be brief.")
+    assert target.sampling_defaults == {"temperature": 1.0, "top_p": 0.5, "repetition_penalty": 1.05}
+    assert find_target("team/other").settings.model == "team/other"
 
 
 def test_an_unfinished_run_is_not_served_as_its_base_model(tmp_path):

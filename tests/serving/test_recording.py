@@ -47,6 +47,7 @@ def proxying(answer, file, key=None, upstream_key=None):
         yield url, service
 
 
+@pytest.mark.slow
 def test_an_existing_agent_gets_data_by_changing_its_base_url(tmp_path):
     service, file = ChatService(teach), tmp_path / "seen.jsonl"
     with running(service.app) as upstream:

@@ -79,6 +79,15 @@ def test_a_teachers_episodes_feed_sft_and_pairs_unchanged(teacher, recipe, run, 
     assert [pair["rejected"][-1]["content"] for pair in read_rows(run.parent / "pairs.jsonl")] == ["No idea."] * 6
 
 
+def test_the_manuals_teacher_recipe_runs(teacher, served, run, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/rollouts.md").read_text(encoding="utf-8")
+    (recipe := tmp_path / "teacher.yaml").write_text(manual.split("```yaml")[1].split("```")[0])
+    monkeypatch.setenv("TEACHER_KEY", "sk-the-secret")
+    teacher.answer = lambda body: {"content": "No idea."}
+    run_command("rollout", recipe, "--engine.url", served[1], "--output_dir", run, "--limit", 2)
+    assert [row["success"] for row in read_episodes(run)] == [False, False]
+
+
 def test_a_teacher_gets_its_turns_back_as_it_sent_them(teacher, recipe):
     teacher.answer = lambda body: teach(body) | {"signature": "signed"}
     run_command("rollout", recipe, "--limit", 1, "--engine.extra_body", "{seed: null, reasoning_effort: low}")
@@ -193,6 +202,12 @@ def test_a_training_recipe_leaves_its_run_folder_alone(teacher, served, run, tmp
     with pytest.raises(SystemExit, match="holds a training run"):
         run_command("rollout", recipe, *options, "--output_dir", run)
     assert [file.name for file in run.iterdir()] == ["metrics.jsonl"]
+
+
+def test_the_command_line_can_complete_a_recipes_engine(teacher, served, run, tmp_path):
+    (recipe := tmp_path / "r.yaml").write_text("model: m\nengine: openai\nenvironment: support.adding:Adding\n")
+    run_command("rollout", recipe, "--engine.url", served[1], "--output_dir", run)
+    assert played(run) == attempts(6)
 
 
 @pytest.mark.slow

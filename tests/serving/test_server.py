@@ -115,6 +115,11 @@ def test_a_seed_repeats_a_sample_and_choices_differ(client):
     assert len({*texts(), *texts()}) == 4
 
 
+@pytest.mark.parametrize("extreme", [{"temperature": 1e-300}, {"temperature": 1, "top_p": 1e-300}])
+def test_vanishing_sampling_values_are_greedy(client, extreme):
+    assert complete(client, False, **extreme).choices[0].message.content == "Wait."
+
+
 def chat(**changes):
     return json.dumps(ASKED | changes)
 

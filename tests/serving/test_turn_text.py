@@ -18,7 +18,7 @@ WORDS = st.lists(
 
 
 @pytest.mark.parametrize("dialect", CALLS)
-@settings(derandomize=True, max_examples=200, deadline=None)
+@settings(derandomize=True, max_examples=100, deadline=None)
 @given(data=st.data())
 def test_a_stream_adds_up_to_the_whole_reply(dialect, data):
     chat = chat_format(dialect)

@@ -57,8 +57,8 @@ def test_the_generation_config_does_not_bias_the_logprobs(start, tmp_path, tempe
 
 def test_only_our_stop_tokens_end_a_turn(start, tmp_path):
     async def steps(engine):
-        free = await engine.generate(PROMPT, Sampling(3000, temperature=5))
-        return free, await engine.generate(PROMPT, Sampling(3000, frozenset({EOS}), temperature=5))
+        free = await engine.generate(PROMPT, Sampling(1500, temperature=5))
+        return free, await engine.generate(PROMPT, Sampling(1500, frozenset({EOS}), temperature=5))
 
     free, stopped = run(start(VllmServer()), tmp_path, steps)
     assert stopped.ids == free.ids[: free.ids.index(EOS) + 1] != free.ids

@@ -39,8 +39,8 @@ class SamplingRequest(BaseModel):
 
     def sampling(self, defaults: dict[str, float], max_tokens: int, stop_ids: frozenset[int]) -> Sampling:
         values = defaults | self.model_dump(include={"temperature", "top_p", "repetition_penalty"}, exclude_none=True)
-        # Dividing the logits by less would overflow, and the choice is greedy long before.
-        if values.get("temperature", 1) < 1e-5:
+        # Smaller values would give NaN, which fails the whole batch, and the choice is greedy long before.
+        if values.get("temperature", 1) < 1e-5 or values.get("top_p", 1) < 1e-9:
             values["temperature"] = 0
         return Sampling(max_tokens, stop_ids, seed=getrandbits(63) if self.seed is None else self.seed, **values)
 
