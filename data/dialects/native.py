@@ -91,15 +91,14 @@ class _Fitted(Native):
         reasoning, _, rest = split_thinking(text, "<tool_call>")
         prefix = self._prompt if reasoning is None else ""
         rest = (rest if reasoning is None else rest.lstrip("\n")) + self._end_of_turn
+        # transformers would close a call that is still open when the text ends.
+        field = grammar["fields"].get("tool_calls", {})
+        if _last_position(field, "open", rest) > _last_position(field, "close", rest) >= -1:
+            raise ValueError("it is not closed")
         schemas = [tool_to_openai(tool) for tool in tools] or None
         parsed = self._tokenizer.parse_response(rest, grammar, prefix=prefix, tools=schemas) or {}
         calls = [_strict_call(call, position) for position, call in enumerate(parsed.get("tool_calls") or [])]
         content = (parsed.get("content") or "").removesuffix(self._end_of_turn)
-        # transformers closes whatever is still open when the text ends.
-        field = grammar["fields"].get("tool_calls", {})
-        closing = field.get("close_pattern") or (isinstance(field.get("close"), str) and re.escape(field["close"]))
-        if calls and closing and len(re.findall(closing, rest)) < (len(calls) if field.get("repeats") else 1):
-            raise ValueError("it is not closed")
         if "</tool_call>" in content:
             raise ValueError("</tool_call> closes nothing")
         if reasoning is None:
@@ -130,6 +129,13 @@ class _Fitted(Native):
                 if opening in written and grammar["start_anchor"] in self._prompt:
                     return grammar
         raise UserError(f"Neither this tokenizer nor TRL says how to parse the calls of its chat template. {_OTHERS}")
+
+
+def _last_position(field: dict[str, Any], edge: str, text: str) -> int:
+    """Where a field's `open` or `close` marker last stands: -1 if nowhere, and -2 if the field has none."""
+    literal = field.get(edge) or []
+    pattern = field.get(f"{edge}_pattern") or (literal and any_of([literal] if isinstance(literal, str) else literal))
+    return max((found.start() for found in re.finditer(pattern, text)), default=-1) if pattern else -2
 
 
 def _strict_call(given: dict[str, Any], position: int) -> ToolCall:

@@ -32,6 +32,8 @@ def read_layout(row: Fields, columns: Mapping[str, str], tools: Sequence[Tool]) 
         return list(_mirothinker_log(fields, tools))
     if fields.keys() & {"rejected", "rejected_response", "rejected_messages"}:
         return [_pair(fields, tools)]
+    if isinstance(fields.get("chosen"), str | list | dict):
+        raise UserError("It has 'chosen' but no 'rejected'.")
     return [_trajectory(_conversation(fields), fields, tools)]
 
 
