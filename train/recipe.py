@@ -182,6 +182,8 @@ def _pipeline(file: Path, given: dict[str, Any], changes: list[Override]) -> Pip
         name = stage if seen[stage] == 1 else f"{stage}-{seen[stage]}"
         reaching = [(keys, value) for keys, value in changes if keys[0] not in STAGES and (keys, value) not in placing]
         reaching += [(keys[1:], value) for keys, value in changes if keys[0] == stage and keys[1:]]
+        if placed := sorted({"adapter", "output_dir"} & {keys[0] for keys, _ in reaching}):
+            raise UserError(f"`{placed[0]}` belongs at the top of a pipeline: write --{placed[0]}.")
         # The pipeline's own file has the last word: over a recipe that it names, but not over its own stages.
         merged = inherited | (own | shared if isinstance(entry, str) else shared | own)
         keys = with_changes(merged, reaching) | {"output_dir": str(Path(root) / name)}

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from ..data.dataset_settings import DatasetSettings
 from ..model.settings import LoraSettings
@@ -69,6 +69,15 @@ class TrainRecipe(Recipe):
     """Where metrics go besides `metrics.jsonl`."""
     run_name: str | None = None
     """The run's name there. By default, `output_dir`."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_a_switch_for_a_number(cls, given: object, info: ValidationInfo) -> object:
+        """A flag without its value is `true`, which would pass for 1."""
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(given, bool) and annotation in (int, float, int | None, float | None):
+            raise ValueError("needs a number")
+        return given
 
     @property
     def needs_reference(self) -> bool:
