@@ -29,11 +29,19 @@ _TURNS = [
 ]
 
 
+def load_tokenizer(source: Source) -> Any:
+    return _load(AutoTokenizer, source.model, trust_remote_code=source.trust_remote_code)
+
+
 def load_stored(model: str, trust_remote_code: bool, dtype: torch.dtype | str = "auto") -> Any:
     """In their stored dtype, weights stay mapped from disk and take no memory of their own."""
+    return _load(AutoModelForCausalLM, model, dtype=dtype, trust_remote_code=trust_remote_code)
+
+
+def _load(kind: Any, model: str, **options: Any) -> Any:
     transformers_logging.disable_progress_bar()
     try:
-        return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, trust_remote_code=trust_remote_code)
+        return kind.from_pretrained(model, **options)
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load the model '{model}': {error}\nIf it has moved, name it with --model.") from None
 

@@ -68,8 +68,8 @@ def describe_deployment(export: Path, shown_as: Path | None = None, base_shown_a
         rank = next(rank for rank in _VLLM_RANKS if rank >= _rank(adapter))
         vllm = {"--served-model-name": f"{name}-base", "--enable-lora": None, "--lora-modules": f"{name}={folder}"}
         vllm |= {"--max-lora-rank": rank, "--tokenizer": folder, "--generation-config": folder}
-        sglang = {"--model-path": base, "--served-model-name": "base", "--lora-paths": f"{name}={folder}"}
-        sglang |= {"--tokenizer-path": folder}
+        sglang = {"--model-path": base, "--served-model-name": "base", "--tokenizer-path": folder}
+        sglang |= {"--enable-lora": None, "--lora-paths": f"{name}={folder}"}
 
     notes = []
     parsers = next((parsers for text, parsers in _NATIVE_PARSERS.items() if text in template), None)

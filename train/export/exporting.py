@@ -9,15 +9,16 @@ from peft import load_peft_weights
 from safetensors.torch import save_file
 
 from ...data.chat_format import ChatFormat
+from ...data.dialects import load_dialect
 from ...data.errors import UserError, suggest
 from .card import write_card
-from .check import Reference
+from .check import Reference, load_tokenizer
 from .commands import BUILT_IN_DIALECTS
 from .defaults import write_defaults
 from .destination import new_folder
 from .merge import merge
 from .plugins import write_plugins
-from .source import Source, find_source, write_json
+from .source import Source, find_source, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def export_run(
         raise UserError("--dtype is for --format merged. An adapter is written as it was trained.")
     source = find_source(Path(run), model, dialect)
     with new_folder(Path(output).expanduser().resolve()) as folder:
-        chat = ChatFormat.load(source.model, source.dialect)
+        chat = ChatFormat(load_tokenizer(source), load_dialect(source.dialect))
         reference = Reference(source, chat)
         if format == "adapter":
             error = _write_adapter(source, folder, reference)
@@ -71,7 +72,8 @@ def _write_adapter(source: Source, folder: Path, reference: Reference) -> float:
 def _write_merged(source: Source, folder: Path, reference: Reference, dtype: Dtype) -> float:
     merge(source, folder, None if dtype == "auto" else getattr(torch, dtype))
     error = reference.error_of(folder)
-    if dtype == "float32":
+    config = read_json(folder / "config.json")
+    if (config.get("dtype") or config.get("torch_dtype")) == "float32":
         return _accepted(error, reference, _EXACT)
     if dtype == "auto" and not error <= _ROUNDED * reference.effect:
         logger.warning(

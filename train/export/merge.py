@@ -70,7 +70,7 @@ def _changes(source: Source) -> dict[str, Change]:
             left, right = (factors[1].T, factors[0].T) if source.adapter_config.get("fan_in_fan_out") else factors
             changes[f"{layer}.weight"] = partial(_add_product, left, right, scale)
         elif not name.endswith(".lora_B.weight"):
-            changes[name] = lambda _, trained=weight: trained
+            changes[name.replace(".base_layer.bias", ".bias")] = lambda _, trained=weight: trained
     return changes
 
 

@@ -25,7 +25,8 @@ register(here.parent)
 
 
 def write_plugins(export: Path, dialect: str) -> None:
-    entries = {SWIFT_PLUGIN: "ms_swift"}
+    # vLLM has parsers of its own for the native formats.
+    entries = {SWIFT_PLUGIN: "ms_swift"} | ({} if dialect == "native" else {VLLM_PLUGIN: "vllm"})
     # Dialects are imported by name, and read their templates from disk.
     files = {file for file in (_ROOT / "data" / "dialects").iterdir() if file.suffix in (".py", ".jinja")}
     files |= {_SERVERS / f"{module}.py" for module in entries.values()}
