@@ -11,6 +11,7 @@ from support.commands import run_command
 from support.overfit import ANSWER, QUESTION, THOUGHT
 from support.serving import ChatService, calling, failure, running
 from tooltune.data.errors import UserError
+from tooltune.train.recipe import build_recipe, dump_recipe
 from tooltune.ui.server.app import model_app
 from tooltune.ui.target import find_target
 
@@ -81,7 +82,7 @@ def test_a_run_and_its_export_are_served_as_the_same_agent(adder, adapters, tmp_
     shutil.copytree(adapters[0], tmp_path / "run/adapter")
     dataset = {"sources": [{"path": "gone.jsonl"}], "system": "Be brief.", "variables": {"env": "Linux"}}
     keys = {"stage": "sft", "model": adder, "dialect": "mirau", "dataset": dataset}
-    (tmp_path / "run/recipe.yaml").write_text(yaml.safe_dump(keys))
+    (tmp_path / "run/recipe.yaml").write_text(dump_recipe(build_recipe(keys)))
     run_command("export", tmp_path / "run", "-o", tmp_path / "export", "--format", format)
 
     def reply(source, *options, system=(), **request):

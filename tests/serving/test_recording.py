@@ -135,12 +135,25 @@ def test_a_record_that_is_moved_away_meanwhile_loses_nothing(tmp_path):
     assert contents(file) == [["a", "a!", "c", "c!"], ["b", "b!"]]
 
 
-@pytest.mark.parametrize("text", ["my notes", '[{"messages": []}]', '{"loss": 1}\n', '{\n  "messages": []\n}'])
+def test_a_row_that_has_been_scored_is_not_replaced(tmp_path):
+    file, talk = tmp_path / "seen.jsonl", []
+    with Recorder(file) as recorder:
+        say(recorder, talk, "a")
+    file.write_text(json.dumps(rows(file)[0] | {"reward": 1}))
+    with Recorder(file) as recorder:
+        say(recorder, talk, "b")
+    assert [(len(row["messages"]), row.get("reward")) for row in rows(file)] == [(2, 1), (4, None)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["my notes", '{"messages": []}\r{"messages": []}', '[{"messages": []}]', '{"loss": 1}\n', '{\n  "messages": []\n}'],
+)
 def test_a_file_of_something_else_is_left_alone(tmp_path, text):
     (file := tmp_path / "other.json").write_text(text)
     with pytest.raises(UserError, match=r"other\.json"), Recorder(file):
         pass
-    assert file.read_text() == text
+    assert file.read_bytes() == text.encode()
 
 
 def test_two_servers_cannot_share_a_record(tmp_path):

@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from ...data.errors import UserError
 from ...data.openai_format import from_row, to_row
 from ...data.trajectory import Message, Trajectory
-from ...rollout.episode_files import RowWriter, read_rows, row_line
+from ...rollout.episode_files import RowWriter, row_line
 
 logger = logging.getLogger(__name__)
 # Anything shorter is a placeholder such as "EMPTY", which may well be an ordinary word of the conversation.
@@ -76,6 +76,7 @@ class Recorder:
     def _append(self, conversation: Trajectory) -> None:
         *earlier, digest = _digests(conversation)
         continued = next((known for known in reversed(earlier) if self._is_recorded(known)), None)
+        # Opening a RowWriter ends the last line, or drops what a full disk left of it.
         with RowWriter(self.file), self.file.open("r+b") as stream:
             if continued:
                 old_start, old_size = self._places[continued][-1]
@@ -101,7 +102,7 @@ class Recorder:
         try:
             with self.file.open("rb") as stream:
                 stream.seek(start)
-                if list(_digests(from_row(json.loads(stream.read(size)))))[-1] == digest:
+                if _digest_of(stream.read(size)) == digest:
                     return True
         except (OSError, ValueError, AttributeError, UserError):
             pass
@@ -109,20 +110,20 @@ class Recorder:
         return bool(self._places.get(digest))
 
     def _index(self) -> None:
+        """The file may be anyone's, so even a last line that looks torn is refused and left as it is."""
         self.file.touch()
-        with self.file.open("rb") as stream:
-            first = next((line.strip() for line in stream if line.strip()), b"{")
-        rows = read_rows(self.file)
-        if not first.removeprefix(b"\xef\xbb\xbf").startswith(b"{") or not all("messages" in row for row in rows):
-            raise UserError(f"{self.file} holds something other than conversations. Choose another file to record to.")
         self._places.clear()
         self._blank = start = 0
-        with RowWriter(self.file), self.file.open("rb") as stream:
-            for line in stream:
+        with self.file.open("rb") as stream:
+            for number, line in enumerate(stream, 1):
                 blank = len(line) - len(line.lstrip())
-                if line.strip():
-                    *_, digest = _digests(from_row(json.loads(line[blank:])))
-                    self._places[digest].append((start + blank, len(line) - blank))
+                try:
+                    if line.strip():
+                        self._places[_digest_of(line[blank:])].append((start + blank, len(line) - blank))
+                except (ValueError, AttributeError, UserError) as error:
+                    raise UserError(
+                        f"{self.file}, line {number}: not a conversation ({error}). Mend it, or record to another file."
+                    ) from None
                 self._blank += blank
                 start += len(line)
 
@@ -141,9 +142,14 @@ class Recorder:
             places[:] = [(moved.get(start, start), size) for start, size in places]
 
 
+def _digest_of(line: bytes) -> bytes:
+    return list(_digests(from_row(json.loads(line))))[-1]
+
+
 def _digests(conversation: Trajectory) -> Iterator[bytes]:
     """One for each beginning of the conversation, blind to what clients drop or respell when they send a turn back."""
-    digest = hashlib.sha256(ascii([conversation.tools, conversation.variables]).encode())
+    # With its reward and metadata in, a row that someone has annotated is never taken for a beginning and replaced.
+    digest = hashlib.sha256(ascii(replace(conversation, messages=[])).encode())
     yield digest.digest()
     for message in conversation.messages:
         calls = [(call.name, call.arguments) for call in message.tool_calls]
