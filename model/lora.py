@@ -32,9 +32,12 @@ class FusedLoraLinear(lora.Linear):
 
 def fuse_lora_layers(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear:
-            if not any(weight.requires_grad for weight in layer.base_layer.parameters()):
-                layer.__class__ = FusedLoraLinear
+        if type(layer) is lora.Linear and is_frozen_linear(layer.base_layer):
+            layer.__class__ = FusedLoraLinear
+
+
+def is_frozen_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and not any(weight.requires_grad for weight in layer.parameters())
 
 
 class _LoraProduct(torch.autograd.Function):

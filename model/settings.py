@@ -33,7 +33,7 @@ class LoraSettings(Settings):
     """Above zero, prefixes cannot be shared."""
     target_modules: Literal["all-linear"] | list[str] = "all-linear"
     """The layers that get an adapter."""
-    modules_to_save: list[str] = []
+    modules_to_save: list[str] = Field(default_factory=list)
     """Layers trained in full, such as `embed_tokens` and `lm_head`."""
 
 

@@ -9,7 +9,7 @@ environment:
 agent:
   max_turns: 6
 max_length: 1536
-max_completion_length: 96
+max_completion_length: 104
 eval_tasks: 104
 adapter: runs/dpo
 output_dir: runs/grpo

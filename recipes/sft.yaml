@@ -9,14 +9,14 @@ environment:
 agent:
   max_turns: 6
 max_length: 1536
-max_completion_length: 96
+max_completion_length: 104
 eval_tasks: 104
 output_dir: runs/sft
 
 # With no `dataset`, SFT learns the environment's scripted solutions.
-num_tasks: 176
+num_tasks: 160
 batch_size: 4
-learning_rate: 1.5e-3
+learning_rate: 1e-3
 warmup_steps: 3
 adam_beta2: 0.95
 lora:

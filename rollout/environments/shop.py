@@ -1,7 +1,7 @@
 """Questions about a shop: look facts up, compute, answer. Small enough for a 135M model on a laptop."""
 
 import json
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -13,94 +13,92 @@ from ..rewards.answers import sole_answer
 from ..tool import ToolLike
 from ..tools.python import python_tools
 
-ITEMS: dict[Split, list[str]] = {
-    "train": ["apple", "bag", "ball", "basket", "bell", "belt", "blanket", "book", "boot", "bottle", "bowl", "bucket", "button", "cable", "candle", "cap", "card", "carrot", "chair", "clock", "coat", "cup", "desk", "doll", "drum", "egg", "fan", "flag", "fork", "glove", "hammer", "hat", "jacket", "jar", "key", "kite", "ladder", "lamp", "lemon", "map", "mirror", "mug", "nail", "onion", "pan", "pear", "pen", "pillow", "plate", "pot", "ring", "rope", "ruler", "shirt", "sock", "spoon", "table", "tent", "towel"],
-    "test": ["anchor", "banana", "barrel", "bolt", "camera", "carpet", "curtain", "folder", "guitar", "helmet", "hook", "kettle", "magnet", "melon", "needle", "orange", "pencil", "pump", "radio", "ribbon", "saddle", "shovel", "stamp", "stool", "sweater", "tray", "trumpet", "umbrella", "wallet", "whistle"],
+ITEMS: dict[Split, str] = {
+    "train": "apple bag ball basket bell belt blanket book boot bottle bowl bucket button cable candle cap card carrot "
+    "chair clock coat cup desk doll drum egg fan flag fork glove hammer hat jacket jar key kite ladder lamp lemon "
+    "map mirror mug nail onion pan pear pen pillow plate pot ring rope ruler shirt sock spoon table tent towel",
+    "test": "anchor banana barrel bolt camera carpet curtain folder guitar helmet hook kettle magnet melon needle "
+    "orange pencil pump radio ribbon saddle shovel stamp stool sweater tray trumpet umbrella wallet whistle",
 }
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A family of questions. `a` and `b` are items, and `n`, `m` and `paid` are numbers in the question."""
+    """A family of questions, with its phrasings."""
 
-    lookups: tuple[tuple[str, str], ...]
-    """The (tool, item) calls that it needs. Their results are {0}, {1} in the formula."""
-    formula: str | None
+    lookups: tuple[str, ...]
+    formula: str
+    """Of the lookups' results and `n`, a number that the question or the order gives."""
     train: tuple[str, ...]
     test: tuple[str, ...]
-    by_order: bool = False
-    """The item and its number are not in the question, but in an order."""
 
 
 KINDS = {
     "price": Kind(
-        (("price", "a"),),
-        None,
-        ("What does one {a} cost?", "Tell me the price of one {a}.", "How much is a single {a}?", "Price of the {a}?"),
-        ("What is the price of a single {a}?", "How much would one {a} cost me?"),
+        ("price",),
+        "{price}",
+        (
+            "What does {item} cost?",
+            "Tell me the price of {item}.",
+            "How much is {item}?",
+            "Look up the price for {item}.",
+        ),
+        ("What is the price of {item}?", "How much does {item} cost?"),
     ),
     "stock": Kind(
-        (("stock", "a"),),
-        None,
-        ("How many {a}s are in stock?", "Count the {a}s we have.", "Do we have {a}s? How many?", "Stock of {a}s?"),
-        ("How many {a}s do we have on the shelf?", "Tell me the number of {a}s in stock."),
+        ("stock",),
+        "{stock}",
+        (
+            "How many {item} do we have?",
+            "Tell me the stock of {item}.",
+            "Is {item} in stock? How many?",
+            "Count {item}.",
+        ),
+        ("How many {item} are in stock?", "Look up the stock for {item}."),
     ),
     "cost": Kind(
-        (("price", "a"),),
-        "{n} * {0}",
-        ("What do {n} {a}s cost?", "I want {n} {a}s. What do I owe?", "Total for {n} {a}s?", "How much are {n} {a}s?"),
-        ("What is the total price of {n} {a}s?", "I am buying {n} {a}s. How much is that?"),
+        ("price",),
+        "{n} * {price}",
+        (
+            "What do {n} of {item} cost?",
+            "I want {n} of {item}. What do I owe?",
+            "Tell me the price for {n} of {item}.",
+            "How much is it to buy {n} of {item}?",
+        ),
+        ("What is the total for {n} of {item}?", "I am buying {n} of {item}. How much is that?"),
     ),
     "left": Kind(
-        (("stock", "a"),),
-        "{0} - {n}",
+        ("stock",),
+        "{stock} - {n}",
         (
-            "How many {a}s are left if we sell {n}?",
-            "We ship {n} {a}s. How many remain?",
-            "Take {n} {a}s out of stock. What is left?",
-            "After {n} {a}s are sold, how many do we have?",
+            "How many {item} are left if we sell {n}?",
+            "We ship {n} of {item}. How many remain?",
+            "Take {n} of {item} out of stock. What is left?",
+            "After {n} of {item} are sold, how many remain?",
         ),
-        ("If {n} {a}s are sold, how many remain in stock?", "We sell {n} {a}s today. How many are left?"),
+        ("If {n} of {item} are sold, how many are left?", "We sell {n} of {item} today. How many remain in stock?"),
     ),
     "worth": Kind(
-        (("price", "a"), ("stock", "a")),
-        "{0} * {1}",
+        ("price", "stock"),
+        "{price} * {stock}",
         (
-            "What is our whole stock of {a}s worth?",
-            "I will take all the {a}s you have. What do I owe?",
-            "Total value of the {a}s in stock?",
-            "How much do all our {a}s cost together?",
+            "What is our whole stock of {item} worth?",
+            "Tell me the value of all our {item}.",
+            "Total value of {item} in stock?",
+            "How much is all the {item} we have worth?",
         ),
-        ("How much are all the {a}s in stock worth?", "What is the value of every {a} we have?"),
-    ),
-    "basket": Kind(
-        (("price", "a"), ("price", "b")),
-        "{n} * {0} + {m} * {1}",
-        (
-            "What do {n} {a}s and {m} {b}s cost?",
-            "I want {n} {a}s plus {m} {b}s. What do I owe?",
-            "Total for {n} {a}s, {m} {b}s?",
-            "Add up the price of {n} {a}s and {m} {b}s.",
-        ),
-        ("How much are {n} {a}s and {m} {b}s together?", "I am buying {n} {a}s and {m} {b}s. What is the total?"),
-    ),
-    "change": Kind(
-        (("price", "a"),),
-        "{paid} - {n} * {0}",
-        (
-            "I pay {paid} for {n} {a}s. What is my change?",
-            "I have {paid} and buy {n} {a}s. How much money is left?",
-            "{n} {a}s, please. Here is {paid}. What do I get back?",
-            "What is the change from {paid} for {n} {a}s?",
-        ),
-        ("I hand over {paid} for {n} {a}s. How much change do I get?", "I buy {n} {a}s with {paid}. My change?"),
+        ("What is all our {item} worth?", "What is the value of the whole stock of {item}?"),
     ),
     "order": Kind(
-        (("price", "a"),),
-        "{n} * {0}",
-        ("What does order {id} cost?", "Total for order {id}?", "Bill order {id}.", "What do I owe on order {id}?"),
-        ("How much is order {id} in total?", "Tell me the price of order {id}."),
-        by_order=True,
+        ("price",),
+        "{n} * {price}",
+        (
+            "What does order {id} cost?",
+            "Tell me the total for order {id}.",
+            "Bill order {id}.",
+            "How much is order {id}?",
+        ),
+        ("What do I owe on order {id}?", "What is the total of order {id}?"),
     ),
 }
 
@@ -110,7 +108,7 @@ class Shop(Environment):
 
     needs_sandbox = "python"
 
-    def __init__(self, train_size: int = 4096, test_size: int = 128, renamed_share: float = 0.15) -> None:
+    def __init__(self, train_size: int = 4096, test_size: int = 128, renamed_share: float = 0.2) -> None:
         self._sizes = {"train": train_size, "test": test_size}
         self._renamed_share = renamed_share
 
@@ -122,7 +120,7 @@ class Shop(Environment):
 
         def look_up(table: str, item: str) -> int:
             if item in shop["renamed"]:
-                raise ToolError(f"Now listed as: {shop['renamed'][item]}")
+                raise ToolError(f'Now listed as "{shop["renamed"][item]}"')
             if item not in shop[table]:
                 raise ToolError(f"No such item: {item}")
             return shop[table][item]
@@ -137,9 +135,9 @@ class Shop(Environment):
 
         async def order(id: int) -> dict[str, Any]:
             """What was ordered."""
-            if id != shop["words"]["id"]:
+            if id != shop["id"]:
                 raise ToolError(f"No such order: {id}")
-            return {"item": shop["words"]["a"], "count": shop["words"]["n"]}
+            return {"item": shop["item"], "count": shop["n"]}
 
         return [price, stock, order, *python_tools(session)]
 
@@ -147,15 +145,19 @@ class Shop(Environment):
         return Score.of("correct", sole_answer(trajectory) == session.task.answer)
 
     def script(self, task: Task, random: Random) -> Script:
-        kind, words = KINDS[task.data["kind"]], task.data["words"]
-        if kind.by_order:
-            (result,) = yield _turn([("order", {"id": words["id"]})])
-            ordered = json.loads(result.content)
-            words = {"a": ordered["item"], "n": ordered["count"]}
-        values = yield from _look_up([(tool, words[item]) for tool, item in kind.lookups])
-        answer = values[0]
-        if kind.formula:
-            (result,) = yield _turn([("python", {"code": kind.formula.format(*values, **words)})])
+        shop = task.data
+        kind, item, count = KINDS[shop["kind"]], shop["item"], shop["n"]
+        plan = kind.formula.format(n=count, price="price", stock="stock")
+        if shop["kind"] == "order":
+            (result,) = yield _turn("order", [("order", {"id": shop["id"]})])
+            item, count = json.loads(result.content).values()
+        results = yield _turn(plan, [(tool, {"item": item}) for tool in kind.lookups])
+        if results[0].is_error:
+            item = results[0].content.split('"')[1]
+            results = yield _turn("renamed", [(tool, {"item": item}) for tool in kind.lookups])
+        answer = kind.formula.format(n=count, **{result.name: result.content for result in results if result.name})
+        if not answer.isdigit():
+            (result,) = yield _turn(None, [("python", {"code": answer})])
             answer = result.content.strip()
         yield Message("assistant", f"\\boxed{{{answer}}}")
 
@@ -163,29 +165,17 @@ class Shop(Environment):
         task_id = f"shop-{split}-{number}"
         random = Random(task_id)
         name, kind = list(KINDS.items())[number % len(KINDS)]
-        first, second, new_name = random.sample(ITEMS[split], 3)
-        words = {"a": first, "b": second, "n": random.randint(2, 9), "m": random.randint(2, 9)}
-        words |= {"paid": random.randrange(900, 1000, 10), "id": random.randint(100, 999)}
-        renamed = {first: new_name} if random.random() < self._renamed_share else {}
-        listed = [renamed.get(first, first), second]
-        shop = {table: {item: random.randint(11, 99) for item in listed} for table in ("price", "stock")}
-        values = [shop[tool][renamed.get(words[item], words[item])] for tool, item in kind.lookups]
+        item, new_name = random.sample(ITEMS[split].split(), 2)
+        renamed = {item: new_name} if random.random() < self._renamed_share else {}
+        facts = {"price": random.randint(11, 99), "stock": random.randint(11, 99)}
+        asked = {"n": random.randint(2, 9), "id": random.randint(100, 999)}
         # The formulas are the constants above, filled with integers.
-        answer = eval(kind.formula.format(*values, **words)) if kind.formula else values[0]
-        question = random.choice(getattr(kind, split)).format(**words)
-        return Task(task_id, question, str(answer), shop | {"kind": name, "words": words, "renamed": renamed})
+        answer = eval(kind.formula.format(**facts, **asked))
+        question = random.choice(getattr(kind, split)).format(item=f'"{item}"', **asked)
+        tables = {table: {renamed.get(item, item): fact} for table, fact in facts.items()}
+        return Task(task_id, question, str(answer), tables | asked | {"kind": name, "item": item, "renamed": renamed})
 
 
-def _turn(calls: list[tuple[str, dict[str, Any]]], reasoning: str | None = None) -> Message:
+def _turn(reasoning: str | None, calls: list[tuple[str, dict[str, Any]]]) -> Message:
     tool_calls = tuple(ToolCall(name, arguments, str(place)) for place, (name, arguments) in enumerate(calls))
     return Message("assistant", reasoning=reasoning, tool_calls=tool_calls)
-
-
-def _look_up(lookups: list[tuple[str, str]]) -> Generator[Message, list[Message], list[str]]:
-    """Make the lookups in one turn, and repeat those that failed under the name that the error gave."""
-    results = yield _turn([(tool, {"item": item}) for tool, item in lookups])
-    failed = {place: result.content.rpartition(" ")[2] for place, result in enumerate(results) if result.is_error}
-    if failed:
-        retried = yield _turn([(lookups[place][0], {"item": name}) for place, name in failed.items()], "Renamed.")
-        results = [retried.pop(0) if result.is_error else result for result in results]
-    return [result.content for result in results]
