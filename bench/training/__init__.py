@@ -1,0 +1,1 @@
+"""An optimiser step in tooltune, TRL and ms-swift, side by side."""

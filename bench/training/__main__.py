@@ -1,0 +1,148 @@
+"""Time an optimiser step in tooltune, TRL and ms-swift, in turn. Run it from the checkout, on a quiet machine."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any
+
+import cyclopts
+from transformers import AutoConfig, AutoTokenizer
+
+from tooltune.data.chat_format import ChatFormat
+from tooltune.data.segment import distinct_tokens
+from tooltune.model.hardware import choose_device, choose_dtype
+
+from .job import Job
+from .work import matrix_rate, needed_flops
+from .workloads import NAMES, Workload, make_workload
+
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+SHAPES = {
+    "qwen2.5-7b": {"hidden_size": 3584, "intermediate_size": 18944, "layers": 28, "heads": 28, "key_heads": 4},
+    "qwen2.5-14b": {"hidden_size": 5120, "intermediate_size": 13824, "layers": 48, "heads": 40, "key_heads": 8},
+}
+Words = Annotated[tuple[str, ...], cyclopts.Parameter(consume_multiple=True)]
+
+
+@dataclass(frozen=True)
+class Variant:
+    runner: str
+    options: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def variants(system: str, device: str, stage: str) -> list[Variant]:
+    """The settings worth trying. A peer is timed with whichever is fastest."""
+    if system in ("tooltune", "unshared"):
+        return [Variant("tooltune", {"share_prefixes": system == "tooltune"})]
+    if system == "swift" and stage == "grpo":
+        return []
+    if device == "cuda":
+        recomputing = [{"activation_checkpointing": True, "per_device_train_batch_size": size} for size in (1, 4)]
+        return [Variant(system, options) for options in [{}, *(recomputing if system == "trl" else [])]]
+    return [Variant(system), Variant(system, environment=KEEP_FREED_MEMORY)]
+
+
+def measure(job: Job, variant: Variant) -> dict[str, Any] | None:
+    folder = Path(job.folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    (folder / "job.json").write_text(json.dumps(asdict(replace(job, options=variant.options))))
+    swift = Path(os.environ.get("TOOLTUNE_SWIFT", ".venv-swift/bin/swift"))
+    python = swift.with_name("python") if variant.runner == "swift" else sys.executable
+    done = subprocess.run(
+        [python, "-m", f"{__package__}.with_{variant.runner}", folder / "job.json"],
+        env=os.environ | variant.environment | {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    result = None if done.returncode else json.loads((folder / "result.json").read_text())
+    print(f"{variant}, {len(job.rows)} rows: {result or done.stderr[-1500:]}", file=sys.stderr, flush=True)
+    return result
+
+
+def fastest(job: Job, candidates: list[Variant]) -> dict[str, Any] | None:
+    if len(candidates) > 1 and job.device == "cpu":
+        # A whole step in each variant would take too long here, so a few rows decide.
+        trial = replace(job, rows=job.rows[:: max(1, len(job.rows) // (4 if job.stage == "grpo" else 2))], steps=2)
+        timed = [(result["seconds"][-1], variant) for variant in candidates if (result := measure(trial, variant))]
+        candidates = [min(timed, key=lambda pair: pair[0])[1]] if timed else []
+    results = [
+        result | {"median": median(result["seconds"][1:])} for each in candidates if (result := measure(job, each))
+    ]
+    return min(results, key=lambda result: result["median"], default=None)
+
+
+def shaped_model(name: str, corpus: Path, folder: Path) -> str:
+    """A folder with Qwen2.5's tokenizer and a config. The runners fill it with random weights."""
+    shape = SHAPES[name]
+    AutoTokenizer.from_pretrained(corpus / "qwen2.5-0.5b-instruct").save_pretrained(folder / name)
+    AutoConfig.for_model(
+        "qwen2",
+        vocab_size=152064,
+        hidden_size=shape["hidden_size"],
+        intermediate_size=shape["intermediate_size"],
+        num_hidden_layers=shape["layers"],
+        num_attention_heads=shape["heads"],
+        num_key_value_heads=shape["key_heads"],
+    ).save_pretrained(folder / name)
+    return str(folder / name)
+
+
+def table_row(name: str, workload: Workload, results: dict[str, Any], flops_at_full_rate_s: float) -> str:
+    tokens = sum(map(len, workload.segments))
+    cells = [name, f"{tokens:,}", f"{tokens / distinct_tokens(workload.segments):.1f}"]
+    cells += [f"{r['median']:.2f} s, {r['peak_bytes'] / 2**30:.1f} GiB" if r else "not run" for r in results.values()]
+    ours, peers = results.get("tooltune"), [results[peer]["median"] for peer in ("trl", "swift") if results.get(peer)]
+    cells.append(f"{min(peers) / ours['median']:.1f}x" if ours and peers else "")
+    cells.append(f"{flops_at_full_rate_s / ours['median']:.0%}" if ours else "")
+    return f"| {' | '.join(cells)} |"
+
+
+def main(
+    *,
+    workloads: Words = NAMES,
+    systems: Words = ("tooltune", "unshared", "trl", "swift"),
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    rows: int = 16,
+    max_length: int = 2560,
+    repeats: int = 3,
+    corpus: Annotated[Path, cyclopts.Parameter(env_var="TOOLTUNE_CORPUS")],
+) -> None:
+    """Time an optimiser step in tooltune, TRL and ms-swift.
+
+    Args:
+        workloads: Any of drone, tau, mirorl, glaive, dpo and grpo.
+        systems: `unshared` is tooltune with `share_prefixes: false`.
+        model: A Hub id, a folder, or qwen2.5-7b or qwen2.5-14b for random weights of that shape.
+        rows: Trajectories, pairs or episodes in a step.
+        max_length: Longer rows lose their last turns.
+        repeats: Timed steps, after one to warm up.
+        corpus: The folder of public data sets.
+    """
+    device = choose_device()
+    dtype = choose_dtype(device)
+    rate = matrix_rate(device.type, dtype)
+    header = ["Workload", "Tokens", "Sharing", *systems, "Against the faster peer", "Share of matrix rate"]
+    print(f"{model} on {device.type}, {dtype}, matrix rate {rate / 1e9:,.0f} GFLOP/s\n")
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        model = shaped_model(model, corpus, folder) if model in SHAPES else model
+        chat = ChatFormat.load(model, "mirau")
+        for name in workloads:
+            workload = make_workload(name, corpus, chat, rows, max_length, folder)
+            precision, place = str(dtype).removeprefix("torch."), str(folder / "job")
+            job = Job(workload.stage, model, device.type, precision, 1 + repeats, place, workload.rows, workload.recipe)
+            results = {system: fastest(job, variants(system, device.type, job.stage)) for system in systems}
+            ideal_s = needed_flops(workload, AutoConfig.from_pretrained(model)) / rate
+            print(table_row(name, workload, results, ideal_s), flush=True)
+
+
+cyclopts.run(main)

@@ -1,0 +1,77 @@
+"""One timed run, as the runners see it. This module is also imported in ms-swift's environment."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
+
+LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear"}
+LEARNING_RATE = 1e-5
+GROUPS, TOOL_TURNS, TURN_TOKENS = 2, 3, 32
+
+
+@dataclass
+class Job:
+    stage: str
+    model: str
+    device: str
+    dtype: str
+    steps: int
+    folder: str
+    rows: list[dict[str, Any]]
+    """The batch as token ids. Every step trains on this one batch."""
+    recipe: dict[str, Any]
+    """What makes tooltune read the same batch from its file."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class StepTimer(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.losses: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = _now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(_now() - self._started)
+
+    def on_log(self, *_: Any, **named: Any) -> None:
+        self.losses += [named["logs"]["loss"]] if "loss" in named["logs"] else []
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def run(train: Callable[[Job, StepTimer], None]) -> None:
+    """Run the job that the command line names, and write the result beside it."""
+    file = Path(sys.argv[1])
+    job, timer = Job(**json.loads(file.read_text())), StepTimer()
+    if Path(job.model).is_dir() and not any(Path(job.model).glob("*.safetensors")):
+        _load_random_weights(job)
+    train(job, timer)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated() if job.device == "cuda" else resident
+    result = {"seconds": timer.seconds, "first_loss": timer.losses[0], "peak_bytes": peak}
+    file.with_name("result.json").write_text(json.dumps(result))
+
+
+def _load_random_weights(job: Job) -> None:
+    """A folder with a config and no weights stands for that shape of model. Speed does not depend on the values."""
+
+    def create(*_: Any, **__: Any) -> Any:
+        torch.manual_seed(0)
+        with torch.device(job.device):
+            return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.model), dtype=job.dtype)
+
+    AutoModelForCausalLM.from_pretrained = create

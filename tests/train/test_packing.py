@@ -1,0 +1,28 @@
+import pytest
+
+from support.segments import random_segments
+from tooltune.model.tree import build_tree
+from tooltune.train.packing import pack
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_each_segment_is_placed_once_and_trees_keep_to_the_budget(seed):
+    segments = random_segments(seed, count=18)
+    bundles = [segments[start : start + 1 + seed % 3] for start in range(0, 18, 1 + seed % 3)]
+    plan = pack(bundles, ranks=1 + seed % 4, max_tokens=45)
+    placed = sorted(place for trees in plan for tree in trees for place in tree)
+    assert placed == [(index, part) for index, bundle in enumerate(bundles) for part in range(len(bundle))]
+    for trees in plan:
+        for tree in trees:
+            members = [bundles[index][part] for index, part in tree]
+            assert len(build_tree(members)) <= max(45, *(len(build_tree([member])) for member in members))
+    for index, bundle in enumerate(bundles):
+        homes = {(rank, id(tree)) for rank, trees in enumerate(plan) for tree in trees if index in dict(tree)}
+        assert len({rank for rank, _ in homes}) == 1
+        assert len(homes) == 1 or len(build_tree(bundle)) > 45
+
+
+def test_ranks_get_about_the_same_number_of_tokens():
+    bundles = [random_segments(seed, count=1, longest_branch=200) for seed in range(64)]
+    loads = [len(build_tree([bundles[index][0] for index, _ in tree])) for (tree,) in pack(bundles, 4, 10**6)]
+    assert max(loads) - min(loads) < 250 < min(loads)
