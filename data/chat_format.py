@@ -12,7 +12,7 @@ from .segment import Segment
 from .templating import renderer
 from .tokens import Encoder, any_of, control_tokens
 from .trajectory import Message, ParsedTurn, Tool, ToolCall, Trajectory
-from .turns import Turns
+from .turns import BuiltinTurns, Openings, Turns
 
 
 class ChatFormat:
@@ -27,6 +27,7 @@ class ChatFormat:
             tokenizer.convert_tokens_to_ids(token) for token in [*ends, tokenizer.eos_token] if token
         )
         self._ends = any_of(ends)
+        self._openings: Openings = {}
         self._encoder = Encoder(tokenizer, ends[0])
 
     @classmethod
@@ -80,12 +81,15 @@ class ChatFormat:
         return segments
 
     def _turns(self, trajectory: Trajectory, messages: list[Message]) -> Turns:
-        render = renderer(self.chat_template, self._named_tokens | trajectory.variables)
-        return Turns(self.dialect, render, self._ends, messages, trajectory.tools)
+        render = renderer(self.chat_template, self._named_tokens | trajectory.variables, self.dialect.builtin)
+        given = self.dialect, render, self._ends, messages, trajectory.tools
+        if self.dialect.builtin:
+            return BuiltinTurns(*given, openings=self._openings, variables=trajectory.variables)
+        return Turns(*given)
 
     def _find_turn_ends(self) -> list[str]:
         """The token that ends an answer, then the one that ends a call if that is another."""
-        render = renderer(self.chat_template, self._named_tokens)
+        render = renderer(self.chat_template, self._named_tokens, self.dialect.builtin)
         controls = any_of(control_tokens(self.tokenizer))
 
         def controls_after(turn: Message) -> list[str]:

@@ -1,6 +1,7 @@
 """Trajectories as OpenAI chat rows, the form in which tooltune saves them. Nothing is lost on the way."""
 
 import json
+from functools import lru_cache
 from typing import Any, cast, get_args
 
 from .errors import UserError
@@ -133,8 +134,14 @@ def with_row_fields(messages: list[Message], row: dict[str, Any]) -> Trajectory:
 
 
 def tools_from_openai(given: Any) -> list[Tool]:
-    tools = decoded(given or [], "The tool list") or []
-    return [tool_from_openai(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+    if given and isinstance(given, str):
+        return list(_tools_from_text(given))
+    return [tool_from_openai(tool) for tool in (given if isinstance(given, list) else [given] if given else [])]
+
+
+@lru_cache(maxsize=64)
+def _tools_from_text(text: str) -> list[Tool]:
+    return tools_from_openai(decoded(text, "The tool list"))
 
 
 def pair_to_row(pair: PreferencePair) -> dict[str, Any]:

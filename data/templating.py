@@ -35,8 +35,8 @@ def _raise(message: str) -> NoReturn:
 
 
 @lru_cache(maxsize=16)
-def _compile(source: str) -> Template:
-    environment: Environment = ImmutableSandboxedEnvironment(
+def _compile(source: str, trusted: bool) -> Template:
+    environment = (Environment if trusted else ImmutableSandboxedEnvironment)(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
@@ -44,13 +44,17 @@ def _compile(source: str) -> Template:
     return environment.from_string(source)
 
 
-def renderer(source: str, variables: dict[str, Any]) -> Render:
-    """`render(messages, tools, prompt=False)`. Its clock stands still, so that all its renders show one date."""
+def renderer(source: str, variables: dict[str, Any], trusted: bool = False) -> Render:
+    """`render(messages, tools, prompt=False)`. Its clock stands still, so that all its renders show one date.
+
+    Only a `trusted` template runs outside Jinja's sandbox, which is several times slower.
+    """
     fixed = {**variables, "strftime_now": datetime.now().strftime}
 
     def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]], *, prompt: bool = False) -> str:
         try:
-            return _compile(source).render(fixed, messages=messages, tools=tools or None, add_generation_prompt=prompt)
+            template = _compile(source, trusted)
+            return template.render(fixed, messages=messages, tools=tools or None, add_generation_prompt=prompt)
         except (TemplateError, TypeError, AttributeError) as error:
             raise UserError(f"The chat template cannot write this conversation: {error}") from None
 

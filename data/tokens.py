@@ -28,7 +28,9 @@ def any_of(strings: Iterable[str]) -> re.Pattern[str]:
 
 
 def mark_as_text(value: Any, tokens: re.Pattern[str]) -> Any:
-    """A copy of JSON data in which `Encoder` reads the spellings of `tokens` as ordinary text."""
+    """JSON data in which `Encoder` reads the spellings of `tokens` as ordinary text."""
+    if not tokens.search(value if isinstance(value, str) else repr(value)):
+        return value
     if isinstance(value, str):
         return tokens.sub(lambda found: found[0][0] + _MARK + found[0][1:], value)
     if isinstance(value, dict):

@@ -1,11 +1,13 @@
 """Finds each assistant turn's context and target in the renders of a chat template, in linear time.
 
 Rendering the whole history for every turn is quadratic. So a turn is rendered in a window: behind a stand-in for
-the history, with what follows it. A template that is not known to be append-only is then checked against one
-whole render a segment, and rendered the slow way if they differ.
+the history, with what follows it. The result is checked against one whole render a segment, and is made the slow
+way if they differ. Our own templates need none of this: `BuiltinTurns` cuts up a single render.
 """
 
+import pickle
 import re
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +18,12 @@ from .trajectory import Message, Tool
 
 _STAND_IN = [{"role": "user", "content": "."}]
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
+_OPENINGS_KEPT = 256
 
 Piece = tuple[str, bool]
 """Some text, and whether it is trained."""
+Openings = dict[tuple[date, bytes], tuple[str, int, str]]
+"""An opening's text, the length of the stand-in's that it replaces, and the generation prompt."""
 
 
 class Turns:
@@ -28,16 +33,19 @@ class Turns:
         self._dialect, self._render, self._ends = dialect, render, ends
         self._messages, self._tools = messages, tools
         self._converted: dict[int, dict[str, Any]] = {}
+        self._contexts: dict[int, str] = {}
         self._written: dict[tuple[int, int], str] = {}
 
     def context(self, end: int) -> str:
         """The history before message `end`, with the generation prompt."""
-        return self._render(self._slice(0, end), self._all_tools, prompt=True)
+        if end not in self._contexts:
+            self._contexts = {end: self._render(self._slice(0, end), self._all_tools, prompt=True)}
+        return self._contexts[end]
 
     def between(self, turn: int, end: int) -> str | None:
         """What follows `turn` up to the prompt for message `end`, or None if the template rewrites earlier text."""
         start = turn
-        if not self._dialect.append_only and any(message.role == "user" for message in self._messages[turn:end]):
+        if not self._dialect.builtin and any(message.role == "user" for message in self._messages[turn:end]):
             # A new question is what makes templates drop the thinking done since the one before.
             while start and self._messages[start - 1].role != "user":
                 start -= 1
@@ -45,16 +53,14 @@ class Turns:
 
     def segments(self) -> list[list[Piece]]:
         """Runs of text in which every trained turn stands once, in the context that it would be sampled in."""
-        if self._dialect.append_only:
-            return [pieces for pieces, _ in self._runs(exact=False)]
-        runs = self._runs(exact=False)
-        if any("".join(text for text, _ in pieces) != self._through(last) for pieces, last in runs):
-            runs = self._runs(exact=True)
+        trained = [index for index, turn in enumerate(self._messages) if turn.role == "assistant" and turn.train]
+        runs = self._runs(trained, exact=False) if len(trained) > 1 else []
+        if not runs or any("".join(text for text, _ in pieces) != self._through(last) for pieces, last in runs):
+            runs = self._runs(trained, exact=True)
         return [pieces for pieces, _ in runs]
 
-    def _runs(self, *, exact: bool) -> list[tuple[list[Piece], int]]:
+    def _runs(self, trained: list[int], *, exact: bool) -> list[tuple[list[Piece], int]]:
         """Each run, with the index of its last turn."""
-        trained = [index for index, turn in enumerate(self._messages) if turn.role == "assistant" and turn.train]
         runs: list[tuple[list[Piece], int]] = []
         for turn in trained:
             pieces, last = runs[-1] if runs else ([], 0)
@@ -109,6 +115,36 @@ class Turns:
         """A turn depends only on whether there are tools, and on their servers."""
         tools = [tool for tool in self._tools if tool.server] or self._tools[:1]
         return [self._dialect.template_tool(Tool(tool.name, ".", _NO_ARGUMENTS, tool.server)) for tool in tools]
+
+
+class BuiltinTurns(Turns):
+    """Rows repeat their system prompt and tools, so that opening is rendered once and kept in `openings`."""
+
+    def __init__(self, *arguments: Any, openings: Openings, variables: dict[str, Any]) -> None:
+        super().__init__(*arguments)
+        self._openings, self._variables = openings, variables
+
+    def segments(self) -> list[list[Piece]]:
+        openings, variables = self._openings, self._variables
+        first = sum(message.role == "system" for message in self._messages[:1])
+        schemas = [(t.name, t.description, t.parameters, t.server, t.return_type) for t in self._tools]
+        key = date.today(), pickle.dumps([self._slice(0, first), schemas, variables])
+        if (known := openings.get(key)) is None:
+            if len(openings) >= _OPENINGS_KEPT:
+                openings.clear()
+            stand_in = self._window(0, 0)
+            opening = self._render(self._slice(0, first), self._all_tools)
+            known = openings[key] = opening, len(stand_in), self._window_prompt.removeprefix(stand_in)
+        opening, skipped, prompt = known
+        text = opening + self._window(first, len(self._messages))[skipped:]
+        pieces, position, searched = [], 0, 0
+        for turn in (message for message in self._messages if message.role == "assistant"):
+            start = text.index(prompt, searched) + len(prompt)
+            searched = next(self._ends.finditer(text, start)).end()
+            if turn.train:
+                pieces += [(text[position:start], False), (text[start:searched], True)]
+                position = searched
+        return [pieces] if pieces else []
 
 
 def _after(text: str, prefix: str) -> str | None:

@@ -12,8 +12,8 @@ class Dialect(ABC):
     name: str
     template: str
     """The Jinja chat template. It depends on the model's tokens, so it is there after `for_tokenizer`."""
-    append_only: bool = False
-    """Whether a turn is always rendered the same, wherever it stands and whatever follows it."""
+    builtin: bool = False
+    """Our own templates are trusted, write a turn the same wherever it stands, and escape control tokens."""
 
     @abstractmethod
     def for_tokenizer(self, tokenizer: Any) -> "Dialect":

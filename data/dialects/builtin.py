@@ -27,7 +27,7 @@ SIGNATURE = "{{#- The {} dialect of tooltune. #}}\n"
 
 
 class BuiltinDialect(Dialect):
-    append_only = True
+    builtin = True
     tags: ClassVar[Sequence[str]]
     constants: ClassVar[dict[str, Any]]
 

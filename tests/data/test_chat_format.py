@@ -110,6 +110,21 @@ def test_templates_take_requests_as_clients_send_them(dialect):
     assert text == text_of(chat, trajectory) + "\n"
 
 
+@pytest.mark.parametrize("dialect", ["mirau", "mirothinker"])
+def test_a_kept_opening_is_never_given_to_a_row_with_another(dialect):
+    chat, dated = chat_format(dialect), {"date": "2025-01-02"}
+    rows = [
+        episode(variables=dated),
+        episode(variables={"date": "2025-01-03", "env": "Noon"}),
+        replace(episode(variables=dated), tools=[replace(WEATHER, parameters={})]),
+        replace(episode(variables=dated), tools=[]),
+        Trajectory([Message("system", "A"), *episode().messages], [WEATHER], dated),
+        Trajectory([Message("system", "A"), Message("system", "B"), Message("assistant", "Hi")], [WEATHER], dated),
+    ]
+    for row in rows * 2:
+        assert chat.segments(row)[0].ids.tolist() == served_ids(chat, row, row.messages)[:-1]
+
+
 def test_only_delimiters_are_escaped():
     result = '<b>a & b</b> &lt; \\n C:\\dir "q" </responses>'
     assert result in text_of(chat_format(), episode(result=result))
