@@ -49,7 +49,7 @@ def load_for_rollout(file: Path, overrides: Sequence[str]) -> Recipe:
     engine = asked["engine"].get("name") if isinstance(asked.get("engine"), dict) else asked.get("engine")
     # A teacher or a script can play a recipe that could not train on it, so the engine is named afterwards.
     recipe = load_recipe(file, [*overrides, "--engine.name", "local"] if engine else overrides)
-    given = playing_keys(recipe) | {"num_generations": recipe.num_generations}
+    given: dict[str, Any] = playing_keys(recipe) | {"num_generations": recipe.num_generations}
     if engine:
         given["engine"]["name"] = engine
     if isinstance(recipe, TrainRecipe) and "output_dir" not in asked:
@@ -67,6 +67,7 @@ def _folder_keys(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
     from ..train.export.servers.agent import AGENT_FILE
     from ..train.export.source import find_source, read_json
 
+    given: dict[str, Any]
     if (folder / "config.json").is_file() and not (folder / "adapter_config.json").is_file():
         given, known = {"model": str(folder)}, read_json(folder / AGENT_FILE)
     else:

@@ -176,7 +176,7 @@ async def _complete(
             if len(ids) != len(logprobs) or not all(map(_is_logprob, logprobs)):
                 usable = sum(map(_is_logprob, logprobs))
                 raise Outage(f"{url} gave {len(ids)} token ids with {usable} log-probs, so its reply was refused.")
-            return Completion(ids, logprobs, ids[-1] not in sampling.stop_ids, policy_version)
+            return Completion(list(ids), logprobs, ids[-1] not in sampling.stop_ids, policy_version)
         case _:
             raise Outage(f"{url} did not return token ids and log-probs. It must be vLLM, or `tooltune serve`.")
 
