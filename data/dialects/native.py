@@ -88,12 +88,13 @@ class _Fitted(Native):
             return ParsedTurn(Message("assistant", text), f"The tool call is malformed: {cause}.")
 
     def _read(self, text: str, tools: Sequence[Tool], grammar: dict[str, Any]) -> Message:
-        reasoning, _, rest = split_thinking(text, "<tool_call>")
+        opening, closing = _call_marker(grammar, "open"), _call_marker(grammar, "close")
+        reasoning, _, rest = split_thinking(text, opening or "<tool_call>")
         prefix = self._prompt if reasoning is None else ""
         rest = (rest if reasoning is None else rest.lstrip("\n")) + self._end_of_turn
         # transformers would close a call that is still open when the text ends.
-        field = grammar["fields"].get("tool_calls", {})
-        if _last_position(field, "open", rest) > _last_position(field, "close", rest) >= -1:
+        opened = [found.end() for found in opening.finditer(rest)] if opening else []
+        if opened and closing and not closing.search(rest, opened[-1]):
             raise ValueError("it is not closed")
         schemas = [tool_to_openai(tool) for tool in tools] or None
         parsed = self._tokenizer.parse_response(rest, grammar, prefix=prefix, tools=schemas) or {}
@@ -131,11 +132,13 @@ class _Fitted(Native):
         raise UserError(f"Neither this tokenizer nor TRL says how to parse the calls of its chat template. {_OTHERS}")
 
 
-def _last_position(field: dict[str, Any], edge: str, text: str) -> int:
-    """Where a field's `open` or `close` marker last stands: -1 if nowhere, and -2 if the field has none."""
-    literal = field.get(edge) or []
-    pattern = field.get(f"{edge}_pattern") or (literal and any_of([literal] if isinstance(literal, str) else literal))
-    return max((found.start() for found in re.finditer(pattern, text)), default=-1) if pattern else -2
+def _call_marker(grammar: dict[str, Any], edge: str) -> re.Pattern[str] | None:
+    """What stands at the `open` or `close` edge of a call, if anything does."""
+    field = grammar["fields"].get("tool_calls", {})
+    if pattern := field.get(f"{edge}_pattern"):
+        return re.compile(pattern)
+    literal = field.get(edge)
+    return any_of([literal] if isinstance(literal, str) else literal) if literal else None
 
 
 def _strict_call(given: dict[str, Any], position: int) -> ToolCall:

@@ -23,11 +23,11 @@ def unescape(text: str, tags: Sequence[str] = ()) -> str:
     return re.sub(rf"(?<=[<\\])\\(?={endings})", "", text)
 
 
-def split_thinking(text: str, call_tag: str) -> tuple[str | None, str | None, str]:
+def split_thinking(text: str, call_opening: str | re.Pattern[str]) -> tuple[str | None, str | None, str]:
     """The reasoning, its type and the rest. The opening tag may be missing, since some prompts end with it."""
     opening = _THINK_OPEN.match(text)
     reasoning, closed, rest = text[opening.end() if opening else 0 :].partition("</think>")
-    if not closed or (not opening and call_tag in reasoning):
+    if not closed or (not opening and re.search(call_opening, reasoning)):
         return None, None, text
     return unescape(reasoning.removesuffix("\n"), ["</think>"]), opening and opening[1], rest
 

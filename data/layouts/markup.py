@@ -52,7 +52,7 @@ def lift_markup(messages: list[Message], has_tools: bool, *, keep_malformed: boo
 def _assistant_turn(message: Message, has_tools: bool) -> tuple[Message, str | None]:
     """The turn, and the markup that its calls were written in."""
     if message.reasoning is None and "</think>" in message.content:
-        reasoning, label, rest = split_thinking(message.content, "<tool_call>")
+        reasoning, label, rest = split_thinking(message.content, _CALL_OPEN)
         if reasoning is not None:
             think_type: Any = label if label in get_args(ThinkType) else message.think_type
             message = replace(
@@ -62,7 +62,7 @@ def _assistant_turn(message: Message, has_tools: bool) -> tuple[Message, str | N
         return message, None
     text, calls = read_tagged_calls(message.content)
     if calls:
-        style = "mirothinker" if "<use_mcp_tool>" in message.content else "tagged"
+        style = "mirothinker" if _CALL_OPEN.findall(message.content)[0].startswith("<use_mcp_tool>") else "tagged"
         return replace(message, content=text, tool_calls=calls), style
     if has_tools and "Action Input:" in text and (action := _REACT.search(text)):
         call = call_from_openai({"name": action[1], "arguments": action[2]})

@@ -62,8 +62,9 @@ def _read(given: Any, role: str | None) -> Iterator[Message]:
     content = next((given[key] for key in ("content", "value", "text", "output") if given.get(key) is not None), None)
     ids = given.get("tool_call_ids")
     call_id = given.get("tool_call_id", given.get("call_id", ids[0] if isinstance(ids, list) and ids else None))
-    fields = given | {"role": role_of(given), "content": None, "tool_call_id": call_id if role == "tool" else None}
-    message = message_from_openai(fields)
+    is_plain = isinstance(content, str) and role not in ("call", "reasoning")
+    fields = {"content": content if is_plain else None, "tool_call_id": call_id if role == "tool" else None}
+    message = message_from_openai(given | fields | {"role": role_of(given)})
     if given.get("is_demo"):
         message = replace(message, train=False)
     if role == "call":
@@ -73,7 +74,7 @@ def _read(given: Any, role: str | None) -> Iterator[Message]:
     elif _is_blocks(content) and (role != "tool" or any(_is_result(block) for block in content)):
         yield from _read_blocks(message, content)
     else:
-        yield message if content is None else replace(message, content=text_of(content))
+        yield message if is_plain or content is None else replace(message, content=text_of(content))
 
 
 def _call_turn(message: Message, content: Any) -> Message:
