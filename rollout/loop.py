@@ -35,6 +35,7 @@ class Player:
     async def play(self, task: Task, sample: int = 0, seed: int = 0, observer: Observer | None = None) -> Episode:
         started, agent = time.perf_counter(), self.agent
         episode, run = Episode(task.id, sample, Trajectory(task.opening)), None
+        own_variables = task.data.get("variables")
         try:
             async with self.environment.session(task) as session:
                 offered = await self.environment.tools(session)
@@ -49,7 +50,7 @@ class Player:
                     kind="attempt",
                     is_main=True,
                     model=agent.model,
-                    variables=dict(agent.variables),
+                    variables=agent.variables | (own_variables if isinstance(own_variables, dict) else {}),
                 )
                 ended = await self._graph.play(first)
                 episode.stop_reason = ended.stop_reason

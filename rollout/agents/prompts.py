@@ -41,6 +41,17 @@ def check_prompts(prompts: dict[str, Section]) -> None:
                 raise ValueError(f"{section}.{component} uses the unknown variable '{name}'. {suggest(name, known)}")
 
 
+def variables_shown(prompts: dict[str, Section], section: str) -> set[str]:
+    """The variables that the section's components use, with those of the components that they include."""
+    order, sources = _components(section, prompts.get(section, {}))
+    reached, used = list(order), set()
+    for component in reached:
+        template = _jinja(sources).parse(dict(sources).get(component, ""))
+        used |= meta.find_undeclared_variables(template)
+        reached += [name for name in meta.find_referenced_templates(template) if name and name not in reached]
+    return used
+
+
 def render(prompts: dict[str, Section], section: str, values: dict[str, Any]) -> str:
     """The section's components, trimmed, with a blank line between those that are not empty."""
     order, sources = _components(section, prompts.get(section, {}))

@@ -12,24 +12,25 @@ from ..episode import Fault, Rollback
 from ..policy import Reply
 
 TOO_LONG: tuple[Fault, str] = ("truncated", "It reached the length limit before it ended. Be briefer.")
+_REFUSALS = [
+    "I'm sorry, but I can't",
+    "I'm sorry, I cannot",
+    "I cannot continue",
+    "I'm unable to",
+    "due to time constraints",
+]
 
 
 class RollbackSettings(Settings):
     """Withdraw a bad turn before its calls run, and ask again with the reason. `true` takes the defaults."""
 
-    max_consecutive_rollbacks: int = Field(5, ge=1)
+    max_consecutive_rollbacks: int = Field(default=5, ge=1)
     """Stop after this many malformed, truncated or refusing turns in a row."""
-    max_duplicate_rollbacks: int = Field(3, ge=1)
+    max_duplicate_rollbacks: int = Field(default=3, ge=1)
     """Stop after this many turns in a row that repeat an earlier call."""
-    repeatable_tools: list[str] = []
+    repeatable_tools: list[str] = Field(default_factory=list)
     """Tools whose result can change, so that the same call again is no duplicate. Skills and sub-agents never are."""
-    refusal_phrases: list[str] = [
-        "I'm sorry, but I can't",
-        "I'm sorry, I cannot",
-        "I cannot continue",
-        "I'm unable to",
-        "due to time constraints",
-    ]
+    refusal_phrases: list[str] = Field(default=_REFUSALS)
     """A turn without calls that holds one of these, in any case, is a refusal."""
 
     def exhausted_by(self, in_a_row: Sequence[Rollback]) -> bool:

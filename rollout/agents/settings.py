@@ -16,7 +16,7 @@ from ...data.trajectory import Trajectory
 from ..episode import MAIN
 from ..parameters import Parameters
 from ..tools.settings import ToolSettings
-from .prompts import Section, check_prompts, read_prompts
+from .prompts import Section, check_prompts, read_prompts, variables_shown
 from .rollback import RollbackSettings
 from .skills import TOOL_NAME, SkillSettings
 from .window import ContextSettings, training_views
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _INPUTS = ("file_content", "hints", "first_message")
 _OUTPUTS = ("summary", "boxed_answer", "llm_answer", "failure_summary")
+_WRITES = {"file_content": "attachments", "hints": "hints", "failure_summary": "failures"}
 _OF_A_CONVERSATION = ("system_prompt", "environment_tools", "tools", "skills", "sub_agents", "context", "rollback")
 
 register_lazy("agent", {"loop": f"{__package__}.kinds:loop", "sequence": f"{__package__}.kinds:sequence"})
@@ -37,7 +38,7 @@ class ProcessorSettings(Settings):
 
     name: str
     """A built-in processor, or an async function of your own as `file.py:function`."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field(default_factory=dict)
     """Passed to the function by name."""
 
     @model_validator(mode="before")
@@ -54,9 +55,9 @@ class ProcessorSettings(Settings):
 class BudgetSettings(Settings):
     """Limits on a whole episode: every agent, model, attempt and withdrawn turn."""
 
-    max_turns: int | None = Field(None, ge=1)
+    max_turns: int | None = Field(default=None, ge=1)
     """Turns sampled."""
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     """Tokens sampled. The turn that crosses it is finished."""
 
 
@@ -71,33 +72,33 @@ class NodeSettings(Settings):
     """One of `agent.models`. By default, the model of the agent that runs this one."""
     system_prompt: str | None = None
     """Plain text, used for tasks that bring none. By default, the dialect's."""
-    prompts: dict[str, Section] = {}
+    prompts: dict[str, Section] = Field(default_factory=dict)
     """Jinja templates by section, or the path of a YAML file of them."""
-    variables: dict[str, Any] = {}
+    variables: dict[str, Any] = Field(default_factory=dict)
     """Passed to prompts and to the chat template: mirau's `agent_config` and `env`, MiroThinker's `date`."""
-    max_turns: int = Field(16, ge=1)
+    max_turns: int = Field(default=16, ge=1)
     """Assistant turns in an attempt. Withdrawn turns do not count."""
-    max_attempts: int = Field(1, ge=1, le=100)
+    max_attempts: int = Field(default=1, ge=1, le=100)
     """Start afresh after an attempt that ends without an answer, up to this many attempts in all."""
-    tool_timeout_s: float = Field(300, gt=0)
+    tool_timeout_s: float = Field(default=300, gt=0)
     """A call that takes longer comes back as an error. Calls to sub-agents are not timed."""
     environment_tools: list[str] | None = None
     """The environment's tools that this agent is given. By default, all."""
-    tools: list[ToolSettings] = []
+    tools: list[ToolSettings] = Field(default_factory=list)
     """Tools of its own."""
     skills: SkillSettings = Field(default_factory=SkillSettings)
     """Skills that it is offered as tools."""
-    sub_agents: list[str] = []
+    sub_agents: list[str] = Field(default_factory=list)
     """Names in `agent.agents`, offered as tools."""
-    steps: list[str] = []
+    steps: list[str] = Field(default_factory=list)
     """Of a `sequence`: names in `agent.agents`, run in order."""
     context: ContextSettings = Field(default_factory=ContextSettings)
     """How much of its tool results the model is shown."""
     rollback: RollbackSettings | None = None
     """Withdraw malformed, truncated, refusing and duplicate turns."""
-    input_processors: list[ProcessorSettings] = []
+    input_processors: list[ProcessorSettings] = Field(default_factory=list)
     """Run before each attempt: `file_content`, `hints`, `first_message` or your own."""
-    output_processors: list[ProcessorSettings] = []
+    output_processors: list[ProcessorSettings] = Field(default_factory=list)
     """Run after each attempt: `summary`, `boxed_answer`, `llm_answer`, `failure_summary` or your own."""
 
     @field_validator("rollback", mode="before")
@@ -137,6 +138,9 @@ class NodeSettings(Settings):
             raise ValueError("list `first_message` once, after `file_content` and `hints`, whose text it uses")
         if "failure_summary" in outputs and self.max_attempts == 1:
             raise ValueError("`failure_summary` writes for the next attempt, so set max_attempts to 2 or more")
+        for name in _WRITES.keys() & {*inputs, *outputs}:
+            if not any(_WRITES[name] in variables_shown(self.prompts, shown) for shown in ("system", "first_message")):
+                raise ValueError(f"prompts.first_message never uses `{_WRITES[name]}`, which '{name}' writes")
         return self
 
     @property
@@ -150,9 +154,9 @@ class NodeSettings(Settings):
 class AgentSettings(NodeSettings):
     """The harness around the model: the main agent, and what its whole graph shares."""
 
-    agents: dict[Annotated[str, StringConstraints(pattern=TOOL_NAME)], NodeSettings] = {}
+    agents: dict[Annotated[str, StringConstraints(pattern=TOOL_NAME)], NodeSettings] = Field(default_factory=dict)
     """The agents that `sub_agents` and `steps` can name, at any depth."""
-    models: dict[str, dict[str, Any]] = {}
+    models: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Other models by name, each with a recipe's keys: `model`, `engine`, `dialect`... They are never trained."""
     budget: BudgetSettings = Field(default_factory=BudgetSettings)
     """Limits on the whole graph."""

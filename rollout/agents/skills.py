@@ -23,7 +23,7 @@ TOOL_NAME = r"^[A-Za-z0-9_-]{1,64}$"
 class SkillSettings(Settings):
     """Where skills are found. A bare path, or a list of paths, is taken as the folders."""
 
-    folders: list[str] = []
+    folders: list[str] = Field(default_factory=list)
     """Scanned to any depth for SKILL.md."""
     allowed_skill_ids: list[str] | None = None
     """Offer only the skills whose folders have these names. By default, all."""
@@ -43,7 +43,7 @@ class FrontMatter(Settings):
     name: str = Field(pattern=TOOL_NAME)
     description: str = Field(min_length=1)
     script: str | None = None
-    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    parameters: dict[str, Any] = Field(default={"type": "object", "properties": {}})
 
     @field_validator("parameters")
     @classmethod

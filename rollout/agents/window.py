@@ -12,9 +12,9 @@ from ...data.trajectory import Message, Trajectory
 class ContextSettings(Settings):
     """The context policy, for episodes and for SFT and DPO data alike."""
 
-    keep_tool_results: int | None = Field(None, ge=1)
+    keep_tool_results: int | None = Field(default=None, ge=1)
     """Show only this many of the latest results, and always those of the latest turn. By default, all."""
-    max_result_chars: int | None = Field(None, ge=1)
+    max_result_chars: int | None = Field(default=None, ge=1)
     """Show only the start of a longer result."""
     omitted_text: str = "[An older result, left out to save room.]"
     """Stands in for a result that is no longer shown."""

@@ -1,6 +1,7 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -191,3 +192,9 @@ def test_a_resolved_recipe_reads_back_the_same():
 def test_variables_keep_their_booleans_and_hold_a_yaml_date_as_text():
     given = yaml.safe_load("{date: 2025-12-01, enable_thinking: false}")
     assert settings(variables=given).variables == {"date": "2025-12-01", "enable_thinking": False}
+
+
+def test_a_tasks_own_variables_reach_the_chat_template():
+    task = replace(TASK, data={"variables": {"env": "the task's"}})
+    _, engine = play(["42"], task=task, variables={"env": "the recipe's", "agent_config": "kept"})
+    assert [text in engine.shown(0) for text in ("the task's", "the recipe's", "kept")] == [True, False, True]

@@ -171,6 +171,7 @@ def test_a_template_cannot_reach_python():
         ({"prompts": "missing.yaml"}, "cannot read missing.yaml"),
         ({"input_processors": ["summary"]}, "belongs in output_processors"),
         ({"input_processors": ["first_message", "hints"]}, "after `file_content` and `hints`"),
+        ({"input_processors": ["hints"], "prompts": {"first_message": "{{ task }}"}}, "never uses `hints`"),
         ({"output_processors": ["failure_summary"]}, "max_attempts"),
     ],
 )

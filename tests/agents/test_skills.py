@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from support.agents import Archive, call, play
+from support.sandboxes import ALL, require
 from tooltune.data.errors import UserError
 from tooltune.rollout.agents.skills import SkillSettings, find_skills
 from tooltune.rollout.sandboxes import SandboxSettings
@@ -40,9 +41,10 @@ def skills(tmp_path):
     )
 
 
-def sandboxed():
+def sandboxed(name="monty"):
+    require(name)
     archive = Archive()
-    archive.sandbox = SandboxSettings(name="monty")
+    archive.sandbox = SandboxSettings(name=name, timeout_seconds=120, packages=[])
     return archive
 
 
@@ -57,11 +59,12 @@ def test_a_skill_is_a_tool_that_gives_its_instructions_as_often_as_asked(skills)
     assert results(episode) == ["# Steps\n1. Read the header."] * 2
 
 
-def test_a_script_runs_in_the_sandbox_with_checked_arguments_that_stay_data(skills):
+@pytest.mark.parametrize("sandbox", ALL)
+def test_a_script_runs_in_the_sandbox_with_checked_arguments_that_stay_data(skills, sandbox):
     label = "'); print('out') #\n\"\\"
     turns = [call("python", code="result = 7"), call("total", numbers=[40, 2], label=label), call("total", numbers="x")]
     turns += [call("python", code="result"), "42"]
-    episode, _ = play(turns, environment=sandboxed(), skills=skills, tools=["python"])
+    episode, _ = play(turns, environment=sandboxed(sandbox), skills=skills, tools=["python"])
     assert results(episode)[1:] == [f"{label} 42", "Bad arguments. $.numbers: 'x' is not of type 'array'", "7"]
 
 
