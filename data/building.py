@@ -79,7 +79,11 @@ def _records(
     """Every record, with the number of its source."""
     for origin, source in enumerate(sources):
         columns = {str(ours): theirs for ours, theirs in (maker.settings.columns | source.columns).items()}
-        yield from ((origin, record) for record in read_records(source.path, source.tools or tools, columns, on_error))
+        record = None
+        for record in read_records(source.path, source.tools or tools, columns, on_error):
+            yield origin, record
+        if record is None:
+            raise UserError(f"{source.path} holds no rows that can be read.")
 
 
 def _examples(sources: list[Source], maker: ExampleMaker, tools: str | None, index: _Index) -> Iterator[Example]:

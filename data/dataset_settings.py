@@ -21,7 +21,7 @@ class Source(Settings):
     """How often an epoch sees each row: 2 is twice, 0.25 is a random quarter of them."""
     tools: str | None = None
     """A file of schemas for rows that carry none, in place of the recipe's `tools`."""
-    columns: dict[Column, str] = {}
+    columns: dict[Column, str] = Field(default_factory=dict)
     """This source's names for our columns, over those of the data set."""
 
     @model_validator(mode="before")
@@ -35,21 +35,21 @@ class DatasetSettings(Settings):
 
     sources: list[Source] = Field(min_length=1)
     """Where the rows are."""
-    columns: dict[Column, str] = {}
+    columns: dict[Column, str] = Field(default_factory=dict)
     """The data's names for our columns, such as `messages: dialog`."""
     system: str | None = None
     """The system prompt of rows that have none."""
     replace_system: bool = False
     """Use `system` for every row, in place of its own."""
-    variables: dict[str, Any] = {}
+    variables: dict[str, Any] = Field(default_factory=dict)
     """Template variables of rows that do not set them: `agent_config`, `env`, `date`, `enable_thinking`."""
     min_reward: float | None = None
     """Keep only rows with at least this reward (for a pair, on the chosen side)."""
     only_successful: bool = False
     """Keep only rows whose `success` is true."""
-    drop: list[Finding] = []
+    drop: list[Finding] = Field(default_factory=list)
     """Leave out rows with any of these findings of `tooltune data inspect` (for a pair, on the chosen side)."""
-    untrained_turns: list[TurnFinding] = ["malformed_call"]
+    untrained_turns: list[TurnFinding] = Field(default=["malformed_call"])
     """Keep assistant turns with these findings as context only. A pair's rejected side is left as it is."""
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read, instead of stopping."""

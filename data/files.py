@@ -117,7 +117,7 @@ def _values(file: Path) -> Iterator[Any]:
             if "\0" in head[:200]:
                 raise UserError(f"{file}: {_NOT_UTF8}")
             if _suffix(file) in (".csv", ".tsv"):
-                yield from _csv_values(stream, "\t" if _suffix(file) == ".tsv" else ",")
+                yield from _csv_values(stream, max(",;\t", key=head.lstrip().partition("\n")[0].count), file)
             elif _is_json_lines(head, _suffix(file)):
                 yield from _line_values(stream)
             else:
@@ -206,10 +206,12 @@ def _document_values(stream: TextIO, file: Path) -> Iterator[Any]:
         position, number = end, number + 1
 
 
-def _csv_values(stream: TextIO, delimiter: str) -> Iterator[Any]:
+def _csv_values(stream: TextIO, delimiter: str, file: Path) -> Iterator[Any]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     records = (cells for cells in csv.reader(stream, delimiter=delimiter, strict=True) if "".join(cells).strip())
     header = [name.strip() for name in next(records, [])]
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise UserError(f"{file} has two columns named '{repeated[0]}'.")
     for cells in records:
         if not _is_utf8("".join(header + cells)):
             yield UserError(_NOT_UTF8)

@@ -12,6 +12,8 @@ class Dialect(ABC):
     name: str
     template: str
     """The Jinja chat template. It depends on the model's tokens, so it is there after `for_tokenizer`."""
+    response_template: dict[str, Any] | None = None
+    """For a dialect that transformers parses, its description of a reply."""
     builtin: bool = False
     """Our own templates are trusted, write a turn the same wherever it stands, and escape control tokens."""
 

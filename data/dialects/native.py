@@ -80,7 +80,7 @@ class _Fitted(Native):
         return bool(message.tool_calls and unwritten and not self._shows_text_with_calls)
 
     def parse(self, text: str, tools: Sequence[Tool] = ()) -> ParsedTurn:
-        grammar = self._grammar
+        grammar = self.response_template
         try:
             return ParsedTurn(self._read(text, tools, grammar))
         except (ValueError, TypeError, KeyError, RecursionError, UserError) as error:
@@ -115,7 +115,7 @@ class _Fitted(Native):
         return "".join(self._controls.findall(self._probe(Message("assistant", "PROBE")).rpartition("PROBE")[2])[:1])
 
     @cached_property
-    def _grammar(self) -> dict[str, Any]:
+    def response_template(self) -> dict[str, Any]:  # pyright: ignore[reportIncompatibleVariableOverride]
         """The tokenizer's own response template, TRL's for this chat template, or a common one that fits it."""
         if own := getattr(self._tokenizer, "response_template", None):
             return own

@@ -51,7 +51,8 @@ def test_mirau_is_written_as_its_model_card_has_it():
         Message("assistant", "One."),
     ]
     assert text_of(chat_format(), Trajectory(messages, [search], {"agent_config": "Ask first.", "env": "Noon."})) == (
-        '<|im_start|>system\nBe brief.\n\n## Available Tools\n<tools>\n    <tool id="0" name="search" return_type="list">\n'
+        "<|im_start|>system\nBe brief.\n\n## Available Tools\n<tools>\n"
+        '    <tool id="0" name="search" return_type="list">\n'
         "        <description>Find pages</description>\n        <args>\n"
         '            <arg name="n" type="int" example="5" required="False" schema=\'{"enum": [5, 9]}\'>How many</arg>\n'
         "        </args>\n    </tool>\n</tools>\n"

@@ -163,6 +163,12 @@ def test_sources_are_mixed_by_weight(prepared, tmp_path):
     assert ["Rome" in text(example) for example in prepared(None, sources=sources).train] == [True] * 3 + [False] * 2
 
 
+def test_an_empty_source_is_an_error_even_in_a_mix(prepared, tmp_path):
+    sources = [write_jsonl(tmp_path / "a.jsonl", [episode()]), write_jsonl(tmp_path / "empty.jsonl", [])]
+    with pytest.raises(UserError, match=r"empty\.jsonl holds no rows"):
+        prepared(None, sources=sources)
+
+
 def test_filters_count_what_they_drop(prepared):
     rewards = {"a": 1.0, "b": 0.0, "c": None}
     rows = [episode(city, reward=reward) for city, reward in rewards.items()] + [episode("a", reward=1.0)]

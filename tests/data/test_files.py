@@ -43,9 +43,10 @@ def test_an_array_is_read_across_buffers(tmp_path):
     assert [row.data for row in read_rows(saved(tmp_path / "big.json", json.dumps(rows)))] == rows
 
 
-def test_csv(tmp_path):
-    path = saved(tmp_path / "t.csv", '\ufeffq, a\r\n\r\n"x,\r\ny",1\r\n,\r\n')
-    assert [row.data for row in read_rows(path)] == [{"q": "x,\ny", "a": "1"}]
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_csv(tmp_path, delimiter):
+    path = saved(tmp_path / "t.csv", '\ufeffq, a\r\n\r\n"x,\r\ny",1\r\n,\r\n'.replace(",", delimiter))
+    assert [row.data for row in read_rows(path)] == [{"q": f"x{delimiter}\ny", "a": "1"}]
 
 
 def test_folders_and_globs_are_read_in_natural_order(tmp_path):
@@ -83,6 +84,7 @@ def test_a_bad_line_is_named_and_the_rest_can_be_read(tmp_path, monkeypatch, bad
         ("open.json", '[{"n": 1}', "row 2: It is not valid JSON"),
         ("wide.jsonl", '{"n": 1}'.encode("utf-16"), "not UTF-8"),
         ("t.parquet", "not a table", "cannot be read as Parquet"),
+        ("t.csv", "a,a\n1,2", "two columns named 'a'"),
         ("t.csv", "a,b\n1,2,3", "row 1: It has 3 cells"),
     ],
 )

@@ -112,12 +112,12 @@ SAME_EPISODE = {
         ),
     },
     "hermes": with_markup(
-        f"Functions are in <tools></tools> tags.\n<tools>\n{OPENAI['tools']!r}\n</tools>\nUse <tool_call>{{}}</tool_call>",
+        f"See the <tools></tools> tags.\n<tools>\n{OPENAI['tools']!r}\n</tools>\nUse <tool_call>{{}}</tool_call>",
         f"<tool_call>\\n{CALL!r}\\n</tool_call>\n",
         '<tool_response>\n{"name": "weather", "content": "rain"}\n</tool_response>\n',
     ),
     "qwen text": with_markup(
-        f"# Tools\n\nYou may call.\n<tools>\n{json.dumps(OPENAI['tools'][0])}\n</tools>\n<tool_call>\n{{}}\n</tool_call>",
+        f"# Tools\n\nCall.\n<tools>\n{json.dumps(OPENAI['tools'][0])}\n</tools>\n<tool_call>\n{{}}\n</tool_call>",
         f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>",
         "<tool_response>\nrain\n</tool_response>",
     ),
