@@ -83,6 +83,7 @@ def recipe_file(folder, adder, **keys):
     return file
 
 
+@pytest.mark.slow
 def test_rollouts_of_an_adapter_are_the_same_here_and_on_a_server(adder, adapters, url, tmp_path):
     recipe = recipe_file(tmp_path, adder, environment="support.adding:Adding", temperature=0)
     remote = ["--engine.name", "vllm", "--engine.url", url]
