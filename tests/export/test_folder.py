@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+from importlib.resources import files
 
 import pytest
 import yaml
@@ -56,6 +57,21 @@ def test_sampling_defaults_and_stop_tokens_replace_the_base_models(tiny_model, t
     )
     assert (config.temperature, config.top_p, config.repetition_penalty, config.top_k) == (1, top_p, penalty, 512)
     assert AutoTokenizer.from_pretrained(base).convert_ids_to_tokens(config.eos_token_id) == ["<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "parser"), [("qwen2_5", "hermes"), ("qwen3", "hermes"), ("qwen3_6", "qwen3_coder")]
+)
+def test_a_native_export_says_how_its_calls_are_read(tiny_model, tmp_path, template, parser):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    (base / "chat_template.jinja").write_bytes((files("trl") / "chat_templates" / f"{template}.jinja").read_bytes())
+    save_peft_adapter(base, tmp_path / "adapter")
+
+    export = export_run(tmp_path / "adapter", tmp_path / "out", dialect="native")
+
+    assert f"--tool-call-parser {parser}" in describe_deployment(export).commands["vLLM"]
+    assert (export / "chat_template.jinja").read_text() == (base / "chat_template.jinja").read_text()
+    assert "tool_calls" in AutoTokenizer.from_pretrained(export).response_template["fields"]
 
 
 def test_the_card_holds_no_local_path_or_prompt(sft_run, exported, tiny_model):

@@ -59,6 +59,7 @@ def describe_deployment(export: Path, shown_as: Path | None = None, base_shown_a
     swift = {"--model": base, "--adapters": folder} if adapter else {"--model": folder}
     swift |= {"--external_plugins": f"{folder}/{SWIFT_PLUGIN}", "--model_type": PLUGIN_NAME, "--template": PLUGIN_NAME}
     swift |= {"--served_model_name": name, "--use_hf": "true", "--infer_backend": "transformers"}
+    swift |= {"--verbose": "false"}  # or it logs every conversation
     swift |= {f"--{key}": sampling[key] for key in _SAMPLING}
 
     vllm: dict[str, Any] = {"--served-model-name": name}

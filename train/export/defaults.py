@@ -1,5 +1,6 @@
 """The tokenizer, chat template, stop tokens and sampling defaults that go with the weights."""
 
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from ...data.chat_format import ChatFormat
+from ...data.errors import UserError
 from .servers.agent import AGENT_FILE
 from .source import Source, write_json
 
@@ -19,10 +21,9 @@ _BY_DIALECT = {"mirothinker": {"temperature": 1.0, "top_p": 0.95, "repetition_pe
 def write_defaults(source: Source, chat: ChatFormat, folder: Path) -> None:
     tokenizer = deepcopy(chat.tokenizer)
     tokenizer.chat_template = _with_prelude(chat.chat_template, source.agent)
-    # A server would otherwise need TRL to learn how a native template's calls are read.
-    tokenizer.response_template = getattr(chat.dialect, "response_template", None) or getattr(
-        chat.dialect, "_grammar", None
-    )
+    # Saved so that servers need no TRL to read native calls. A template that TRL cannot read still exports.
+    with suppress(UserError):
+        tokenizer.response_template = chat.dialect.response_template
     tokenizer.save_pretrained(folder)
     write_json(folder / AGENT_FILE, {"format_version": FORMAT_VERSION} | source.agent)
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from peft import load_peft_weights
 from peft.utils.other import get_pattern_key
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers.utils import cached_file
 
 from ...data.errors import UserError
 from ...model.loading import attach_adapter
@@ -28,10 +28,8 @@ Change = Callable[[Tensor], Tensor]
 
 
 def merge(source: Source, folder: Path, dtype: torch.dtype | None = None) -> None:
-    """Write the weights and config.json. Without a `dtype`, each tensor keeps its own."""
-    base = Path(source.model)
-    if not base.is_dir():
-        base = Path(snapshot_download(source.model, allow_patterns=["*.json", "model*.safetensors", "*.py"]))
+    """Write the weights and config.json, from a base model that is on disk. Without a `dtype`, each tensor keeps its own."""
+    base = Path(str(cached_file(source.model, "config.json"))).parent
     config = read_json(base / "config.json")
     if config.get("quantization_config"):
         raise UserError(f"{source.model} is quantised. Merge into its unquantised version with --model.")

@@ -42,11 +42,11 @@ class Source:
         """What the last stage put in a conversation that did not bring its own."""
         agent, dataset = self.recipe.get("agent") or {}, self.recipe.get("dataset") or {}
         earlier = read_json(self.adapter / AGENT_FILE)
-        systems = (dataset.get("system"), agent.get("system_prompt"), earlier.get("system_prompt"))
+        systems = (agent.get("system_prompt"), dataset.get("system"), earlier.get("system_prompt"))
         return {
             "dialect": self.dialect,
             "system_prompt": next((system for system in systems if system is not None), None),
-            "variables": earlier.get("variables", {}) | agent.get("variables", {}) | dataset.get("variables", {}),
+            "variables": earlier.get("variables", {}) | dataset.get("variables", {}) | agent.get("variables", {}),
         }
 
 
