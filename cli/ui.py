@@ -18,10 +18,8 @@ def ui(
     runs: Annotated[str, Parameter(allow_leading_hyphen=True)] = DEFAULT_RUNS,
     /,
     *overrides: Overrides,
-    agent: DEFAULT_RUNS = "runs"
-Repeatable = (),
-    data: DEFAULT_RUNS = "runs"
-Repeatable = (),
+    agent: Repeatable = (),
+    data: Repeatable = (),
     tools: str | None = None,
     playground_dir: Path = Path("playground"),
     max_upload_mb: Annotated[int, Parameter(validator=validators.Number(gt=0))] = 32,

@@ -22,6 +22,8 @@ class Agent:
     dialect: str
     playable: bool
     """False for a run that has saved no adapter yet. Its tokenizer can still be used."""
+    has_tokenizer: bool
+    """False behind a chat endpoint."""
     adapters: list[str]
     """Those in the runs folder that were trained on this model, in this dialect."""
 
@@ -40,14 +42,16 @@ class Agents:
         trained = [run for run in self._runs.all() if run.kind in ("sft", "dpo", "grpo") and run.model and run.dialect]
         saved = {run.id: self._saved_adapters(run) for run in trained}
 
-        def agent(id: str, model: str, dialect: str, playable: bool) -> Agent:
+        def agent(id: str, model: str, dialect: str, *, playable: bool = True, engine: str = "local") -> Agent:
             fitting = [run for run in trained if (_place(str(run.model)), run.dialect) == (_place(model), dialect)]
-            return Agent(id, model, dialect, playable, [name for run in fitting for name in saved[run.id]])
+            adapters = [name for run in fitting for name in saved[run.id]] if engine == "local" else []
+            return Agent(id, model, dialect, playable, engine != "openai", adapters)
 
-        named = [agent(id, settings.model, settings.dialect, True) for id, settings in self._named.items()]
-        others = [run for run in trained if run.id not in self._named]
+        named = [agent(id, one.model, one.dialect, engine=one.engine.name) for id, one in self._named.items()]
         return named + [
-            agent(run.id, str(run.model), str(run.dialect), self._newest(run.id) is not None) for run in others
+            agent(run.id, str(run.model), str(run.dialect), playable=self._newest(run.id) is not None)
+            for run in trained
+            if run.id not in self._named
         ]
 
     def find(self, id: str, adapter: str | None = None) -> Agent:

@@ -149,6 +149,8 @@ class DataSets:
 
     def _chat(self, id: str | None) -> "ChatFormat | None":
         agent = self._agents.find(id) if id else None
+        if agent and not agent.has_tokenizer:
+            raise UserError(f"'{id}' is behind a chat endpoint, so its tokenizer is not known.")
         return _load_chat(agent.model, agent.dialect) if agent else None
 
 

@@ -8,11 +8,12 @@ import { link, remember } from "../route.js";
 const TABS = [["", "As trained"], ["conversation", "Conversation"]];
 
 export default async function (main, state, leaving) {
-  const [datasets, agents] = await Promise.all([get("datasets", {}, leaving), get("agents", {}, leaving)]);
+  const [datasets, offered] = await Promise.all([get("datasets", {}, leaving), get("agents", {}, leaving)]);
   if (!datasets.length) {
     fill(main, empty("No data sets here", "Name one when you start the page: ", h("code", "tooltune ui --data train.jsonl")));
     return;
   }
+  const agents = offered.filter((agent) => agent.has_tokenizer);
   const dataset = state.dataset ?? datasets[0];
   const owner = agents.find((agent) => dataset === `${agent.id}/dataset.jsonl`) ?? agents[0];
   remember(state, { dataset, agent: state.agent ?? owner?.id ?? "none" });
