@@ -17,7 +17,7 @@ Column = Literal["messages", "tools", "system", "prompt", "response", "chosen", 
 class Source(Settings):
     path: str = Field(min_length=1)
     """A file, folder, glob or Hub id (`org/name`, `org/name:split` or `org/name:config:split`)."""
-    weight: float = Field(1.0, gt=0, le=1000)
+    weight: float = Field(default=1.0, gt=0, le=1000)
     """How often an epoch sees each row: 2 is twice, 0.25 is a random quarter of them."""
     tools: str | None = None
     """A file of schemas for rows that carry none, in place of the recipe's `tools`."""

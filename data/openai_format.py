@@ -9,7 +9,7 @@ from .schemas import as_json_schema
 from .trajectory import Message, PreferencePair, Role, ThinkType, Tool, ToolCall, Trajectory
 from .values import decoded, finite_number, present, text_of
 
-_ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {"developer": "system", "function": "tool"}
+_ROLES: dict[str, Role] = {"developer": "system", "function": "tool", **{role: role for role in get_args(Role)}}
 _OWN_KEYS = {"messages", "tools", "chat_template_kwargs", "task_id", "reward", "metadata"}
 
 

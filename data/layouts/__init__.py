@@ -41,12 +41,12 @@ def _renamed(row: Fields, columns: Mapping[str, str]) -> Fields:
     for theirs in columns.values():
         if theirs not in row:
             raise UserError(f"It has no column '{theirs}'. {suggest(theirs, row)}")
-    fields = {key: value for key, value in row.items() if key not in columns.values()}
+    fields: Fields = {key: value for key, value in row.items() if key not in columns.values()}
     fields |= {ours: row[theirs] for ours, theirs in columns.items()}
     # Tables give every row every column, so an empty one says nothing about the layout.
     fields = {key: value for key, value in fields.items() if value is not None or key in _NULLABLE}
     if isinstance(fields.get("input"), dict) and "messages" in fields["input"]:  # OpenAI's preference files
-        fields |= fields.pop("input")
+        fields.update(fields.pop("input") or {})
     for other, ours in _OTHER_NAMES.items():
         if other in fields and not fields.get(ours):
             fields[ours] = fields.pop(other)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from ..dialects.parsing import split_thinking
 from ..errors import UserError, suggest
@@ -92,7 +92,7 @@ def _call_turn(message: Message, content: Any) -> Message:
     return replace(message, tool_calls=tuple(map(call_from_openai, calls if isinstance(calls, list) else [calls])))
 
 
-def _is_blocks(content: Any) -> bool:
+def _is_blocks(content: Any) -> TypeGuard[list[dict[str, Any]]]:
     return isinstance(content, list) and all(isinstance(item, dict) and "type" in item for item in content)
 
 
