@@ -6,15 +6,16 @@ from typing import Any
 import psutil
 import torch
 
-# Past these sizes a larger tree saves little more, and only takes memory.
-USEFUL_TREE_TOKENS = {"cuda": 16384}
-DEFAULT_USEFUL_TREE_TOKENS = 4096
-
 
 @dataclass(frozen=True)
 class MemoryPlan:
     max_tree_tokens: int
     activation_checkpointing: bool
+
+
+def efficient_tree_tokens(device_type: str) -> int:
+    """Enough tokens to keep the device busy."""
+    return 8192 if device_type == "cuda" else 1024
 
 
 def activation_bytes_per_token(config: Any, dtype: torch.dtype, checkpointing: bool) -> int:
@@ -57,5 +58,6 @@ def plan_memory(
 
     if checkpointing is None:
         checkpointing = tokens_that_fit(False) < max(longest_segment, max_tree_tokens or 0)
-    useful = max(USEFUL_TREE_TOKENS.get(device_type, DEFAULT_USEFUL_TREE_TOKENS), 2 * longest_segment)
+    # Beyond this, sharing saves little more, and a tree only takes memory.
+    useful = 4 * max(efficient_tree_tokens(device_type), longest_segment)
     return MemoryPlan(max_tree_tokens or max(1, min(useful, tokens_that_fit(checkpointing))), checkpointing)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from ..data.segment import Segment, common_prefix_length
 from ..model.tree import model_inputs
 
+WORTH_SHARING = 0.1
+
 Place = tuple[int, int]
 """A segment, as the index of its bundle and its index there."""
 
@@ -31,8 +33,13 @@ class _Filling:
         return len(ids) - max((common_prefix_length(ids, neighbour) for neighbour in neighbours), default=0)
 
 
-def pack(bundles: Sequence[Sequence[Segment]], ranks: int, max_tokens: int | None) -> list[list[list[Place]]]:
-    """Each rank's trees. A bundle stays on one rank, and in one tree if it fits. None gives each segment its own."""
+def pack(
+    bundles: Sequence[Sequence[Segment]], ranks: int, max_tokens: int | None, efficient_tokens: int
+) -> list[list[list[Place]]]:
+    """Each rank's trees. A bundle stays on one rank, and in one tree if it fits. None gives each segment its own.
+
+    Past `efficient_tokens` a larger tree is no faster in itself, so it takes only bundles that share with it.
+    """
     order = sorted(range(len(bundles)), key=lambda index: bundles[index][0].ids.tobytes())
     everything = _Filling()
     costs = np.array([sum(map(everything.add, bundles[index])) + 1 for index in order])
@@ -40,16 +47,19 @@ def pack(bundles: Sequence[Sequence[Segment]], ranks: int, max_tokens: int | Non
     shares = [[index for index, owner in zip(order, owners, strict=True) if owner == rank] for rank in range(ranks)]
     if max_tokens is None:
         return [[[(index, part)] for index in share for part in range(len(bundles[index]))] for share in shares]
-    return [_fill_trees(bundles, share, max_tokens) for share in shares]
+    return [_fill_trees(bundles, share, max_tokens, efficient_tokens) for share in shares]
 
 
-def _fill_trees(bundles: Sequence[Sequence[Segment]], share: list[int], max_tokens: int) -> list[list[Place]]:
+def _fill_trees(
+    bundles: Sequence[Sequence[Segment]], share: list[int], max_tokens: int, efficient_tokens: int
+) -> list[list[Place]]:
     trees: list[list[Place]] = []
     filling, size = _Filling(), 0
     for index in share:
         bundle = bundles[index]
-        added = sum(map(filling.copy().add, bundle))
-        if not trees or size + added > max_tokens:
+        added, alone = sum(map(filling.copy().add, bundle)), sum(map(_Filling().add, bundle))
+        limit = max_tokens if added < (1 - WORTH_SHARING) * alone else min(max_tokens, efficient_tokens)
+        if not trees or size + added > limit:
             trees.append([])
             filling, size = _Filling(), 0
         for part, segment in enumerate(bundle):

@@ -16,6 +16,7 @@ from ..data.segment import Segment
 from ..model.head import Scoring
 from ..model.tree import Tree, build_tree
 from ..model.tree_model import TreeModel
+from .memory import efficient_tree_tokens
 from .objectives import Loss
 from .packing import Place, pack
 
@@ -49,7 +50,8 @@ class Passes:
         self._accelerator, self._wrapped, self._model = accelerator, wrapped, model
         self._terms, self._scoring = terms, scoring
         budget = max_tree_tokens if model.shares_prefixes else None
-        self._plan = pack([term.segments for term in terms], accelerator.num_processes, budget)
+        efficient = efficient_tree_tokens(accelerator.device.type)
+        self._plan = pack([term.segments for term in terms], accelerator.num_processes, budget, efficient)
         self._sums: dict[str, Any] = defaultdict(float)
         self._counts: Counter[str] = Counter()
         self._computed_tokens = 0
@@ -70,7 +72,7 @@ class Passes:
         """Accumulate the step's gradient, and return its loss and metrics."""
         accelerator = self._accelerator
         slopes = self._slopes_of_split_terms()
-        trees = list(self._in_step(self._plan, at_least=1))
+        trees = self._in_step(self._plan, at_least=1)
         for number, places in enumerate(trees, 1):
             last = number == len(trees)
             # Without this, DeepSpeed would step its optimiser after every tree.
@@ -118,12 +120,10 @@ class Passes:
                 parts[place[0]].append(part)
         return {index: torch.cat(pieces) for index, pieces in parts.items()}
 
-    def _in_step(self, plan: list[list[list[Place]]], at_least: int = 0) -> Iterator[list[Place]]:
+    def _in_step(self, plan: list[list[list[Place]]], at_least: int = 0) -> list[list[Place]]:
         """This rank's trees, then empty ones until the busiest rank is done."""
         own = plan[self._accelerator.process_index]
-        yield from own
-        for _ in range(max(at_least, *gather_object([len(own)])) - len(own)):
-            yield []
+        return own + [[]] * (max(at_least, *gather_object([len(own)])) - len(own))
 
     def _forward(self, places: list[Place], scoring: Scoring) -> tuple[Tree, Tensor, Tensor]:
         tree = build_tree([self._terms[index].segments[part] for index, part in places]) if places else _FILLER

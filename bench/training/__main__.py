@@ -112,17 +112,19 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     rows: int = 16,
     max_length: int = 2560,
+    rank: int = 16,
     repeats: int = 3,
     corpus: Annotated[Path, cyclopts.Parameter(env_var="TOOLTUNE_CORPUS")],
 ) -> None:
     """Time an optimiser step in tooltune, TRL and ms-swift.
 
     Args:
-        workloads: Any of drone, tau, mirorl, glaive, dpo and grpo.
+        workloads: Any of drone, tau, mirorl, glaive, dpo and grpo, or `long`: tau-bench's rows joined to max_length.
         systems: `unshared` is tooltune with `share_prefixes: false`.
         model: A Hub id, a folder, or qwen2.5-7b or qwen2.5-14b for random weights of that shape.
         rows: Trajectories, pairs or episodes in a step.
         max_length: Longer rows lose their last turns.
+        rank: Of the LoRA adapter, which is on every linear layer.
         repeats: Timed steps, after one to warm up.
         corpus: The folder of public data sets.
     """
@@ -136,10 +138,11 @@ def main(
         folder = Path(scratch)
         model = shaped_model(model, corpus, folder) if model in SHAPES else model
         chat = ChatFormat.load(model, "mirau")
+        lora = {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": 0.0, "target_modules": "all-linear"}
+        setting = (model, device.type, str(dtype).removeprefix("torch."), lora, 1 + repeats)
         for name in workloads:
             workload = make_workload(name, corpus, chat, rows, max_length, folder)
-            precision, place = str(dtype).removeprefix("torch."), str(folder / "job")
-            job = Job(workload.stage, model, device.type, precision, 1 + repeats, place, workload.rows, workload.recipe)
+            job = Job(workload.stage, *setting, str(folder / "job"), workload.rows, workload.recipe)
             results = {system: fastest(job, variants(system, device.type, job.stage)) for system in systems}
             ideal_s = needed_flops(workload, AutoConfig.from_pretrained(model)) / rate
             print(table_row(name, workload, results, ideal_s), flush=True)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
-LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear"}
 LEARNING_RATE = 1e-5
 GROUPS, TOOL_TURNS, TURN_TOKENS = 2, 3, 32
 
@@ -23,6 +22,7 @@ class Job:
     model: str
     device: str
     dtype: str
+    lora: dict[str, Any]
     steps: int
     folder: str
     rows: list[dict[str, Any]]

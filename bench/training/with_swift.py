@@ -5,7 +5,7 @@ from typing import Any
 from swift.pipelines.train.rlhf import SwiftRLHF
 from swift.pipelines.train.sft import SwiftSft
 
-from .job import LEARNING_RATE, LORA, Job, StepTimer, run
+from .job import LEARNING_RATE, Job, StepTimer, run
 
 
 def train_with_swift(job: Job, timer: StepTimer) -> None:
@@ -27,10 +27,10 @@ def train_with_swift(job: Job, timer: StepTimer) -> None:
         "torch_dtype": job.dtype,
         "attn_impl": "sdpa",
         "tuner_type": "lora",
-        "lora_rank": LORA["r"],
-        "lora_alpha": LORA["lora_alpha"],
-        "lora_dropout": LORA["lora_dropout"],
-        "target_modules": LORA["target_modules"],
+        "lora_rank": job.lora["r"],
+        "lora_alpha": job.lora["lora_alpha"],
+        "lora_dropout": job.lora["lora_dropout"],
+        "target_modules": job.lora["target_modules"],
         "learning_rate": LEARNING_RATE,
         "per_device_train_batch_size": 1,
         "gradient_accumulation_steps": len(job.rows),

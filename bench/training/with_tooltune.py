@@ -15,7 +15,7 @@ from tooltune.train.passes import Passes
 from tooltune.train.recipe import build_recipe
 from tooltune.train.run import train
 
-from .job import LEARNING_RATE, LORA, TURN_TOKENS, Job, StepTimer, run
+from .job import LEARNING_RATE, TURN_TOKENS, Job, StepTimer, run
 
 
 def train_with_tooltune(job: Job, timer: StepTimer) -> None:
@@ -25,7 +25,7 @@ def train_with_tooltune(job: Job, timer: StepTimer) -> None:
     if job.stage == "grpo":
         _fix_turns()
     keys = {"stage": job.stage, "model": job.model, "device": job.device, "dtype": job.dtype, "max_steps": job.steps}
-    keys |= {"lora": LORA, "learning_rate": LEARNING_RATE, "output_dir": str(Path(job.folder) / "run")}
+    keys |= {"lora": job.lora, "learning_rate": LEARNING_RATE, "output_dir": str(Path(job.folder) / "run")}
     train(build_recipe(keys | job.recipe | job.options))
 
 

@@ -7,7 +7,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from .job import GROUPS, LEARNING_RATE, LORA, TOOL_TURNS, TURN_TOKENS, Job, StepTimer, run
+from .job import GROUPS, LEARNING_RATE, TOOL_TURNS, TURN_TOKENS, Job, StepTimer, run
 
 
 class TokenisedDpoTrainer(trl.DPOTrainer):
@@ -34,7 +34,7 @@ def train_with_trl(job: Job, timer: StepTimer) -> None:
     common = {
         "model": AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype),
         "processing_class": AutoTokenizer.from_pretrained(job.model),
-        "peft_config": LoraConfig(task_type="CAUSAL_LM", **LORA),
+        "peft_config": LoraConfig(task_type="CAUSAL_LM", **job.lora),
         "callbacks": [timer],
     }
     if job.stage == "sft":

@@ -45,7 +45,7 @@ def make_workload(name: str, corpus: Path, chat: ChatFormat, size: int, max_leng
         rows = [_labelled(chosen, "chosen_") | _labelled(rejected, "rejected_") for chosen, rejected in sides]
         segments, written = [segment for pair in sides for segment in pair], map(pair_to_row, pairs)
     else:
-        whole = _mirorl(corpus) if name == "mirorl" else read_trajectories(str(corpus / FILES[name]))
+        whole = read_trajectories(str(corpus / FILES[name])) if name in FILES else MADE[name](corpus)
         trajectories = list(islice(filter(None, (_trimmed(each, chat, max_length) for each in whole)), size))
         segments, written = [_segment(chat, each) for each in trajectories], map(to_row, trajectories)
         rows = [_labelled(segment) for segment in segments]
@@ -86,6 +86,16 @@ def _mirorl(corpus: Path) -> Iterator[Trajectory]:
         for row in map(json.loads, lines):
             _, *parts = re.split(r"(?:^|\n)(system|user|assistant)\n", row["prompt_str"] + row["response_str"])
             yield Trajectory([Message(role, text) for role, text in zip(parts[::2], parts[1::2], strict=True)])
+
+
+def _long(corpus: Path) -> Iterator[Trajectory]:
+    rows = list(read_trajectories(str(corpus / TAU)))
+    for start in range(0, len(rows), 10):
+        joined = [message for row in rows[start : start + 10] for message in row.messages[1:]]
+        yield Trajectory([rows[start].messages[0], *joined])
+
+
+MADE = {"mirorl": _mirorl, "long": _long}
 
 
 def look_up() -> str:

@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 from support.segments import random_segments
+from tooltune.data.segment import Segment
 from tooltune.model.tree import build_tree
 from tooltune.train.packing import pack
 
@@ -9,7 +11,7 @@ from tooltune.train.packing import pack
 def test_each_segment_is_placed_once_and_trees_keep_to_the_budget(seed):
     segments = random_segments(seed, count=18)
     bundles = [segments[start : start + 1 + seed % 3] for start in range(0, 18, 1 + seed % 3)]
-    plan = pack(bundles, ranks=1 + seed % 4, max_tokens=45)
+    plan = pack(bundles, ranks=1 + seed % 4, max_tokens=45, efficient_tokens=30)
     placed = sorted(place for trees in plan for tree in trees for place in tree)
     assert placed == [(index, part) for index, bundle in enumerate(bundles) for part in range(len(bundle))]
     for trees in plan:
@@ -24,5 +26,13 @@ def test_each_segment_is_placed_once_and_trees_keep_to_the_budget(seed):
 
 def test_ranks_get_about_the_same_number_of_tokens():
     bundles = [random_segments(seed, count=1, longest_branch=200) for seed in range(64)]
-    loads = [len(build_tree([bundles[index][0] for index, _ in tree])) for (tree,) in pack(bundles, 4, 10**6)]
+    loads = [len(build_tree([bundles[index][0] for index, _ in tree])) for (tree,) in pack(bundles, 4, 10**6, 10**6)]
     assert max(loads) - min(loads) < 250 < min(loads)
+
+
+def test_a_large_tree_takes_only_rows_that_share_with_it():
+    def rows(prefix):
+        return [[Segment(np.array([1] * prefix + [row] * 50, np.int32), np.ones(prefix + 50))] for row in range(2, 10)]
+
+    assert [len(tree) for tree in pack(rows(prefix=50), 1, 1000, 120)[0]] == [8]
+    assert [len(tree) for tree in pack(rows(prefix=2), 1, 1000, 120)[0]] == [2, 2, 2, 2]
