@@ -142,7 +142,7 @@ def render(
     chat = _load_chat(model, dialect)
     segments = inspection.render(file, chat, on_error=_BadRows(skip_bad_rows), counts=counts, **options)
     console = Console()
-    trained = "\x1b[1;32m{}\x1b[0m" if console.color_system and not console.no_color else "⟦{}⟧"
+    trained = "\x1b[1;32m{}\x1b[0m" if console.color_system and not console.no_color else _printable("⟦{}⟧")
     for _, group in islice(groupby(segments, key=lambda segment: (segment.file, segment.row)), rows):
         for segment in group:
             if as_json:
@@ -272,5 +272,7 @@ def _tell(text: str) -> None:
 
 
 def _printable(text: str) -> str:
-    """Data cannot steer the terminal: its control characters are spelled out."""
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    """Data cannot steer the terminal: its control characters are spelled out, like those it cannot show."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)

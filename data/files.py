@@ -208,7 +208,8 @@ def _document_values(stream: TextIO, file: Path) -> Iterator[Any]:
 
 def _csv_values(stream: TextIO, delimiter: str, file: Path) -> Iterator[Any]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    records = (cells for cells in csv.reader(stream, delimiter=delimiter, strict=True) if "".join(cells).strip())
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
+    records = (cells for cells in reader if "".join(cells).strip())
     header = [name.strip() for name in next(records, [])]
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{file} has two columns named '{repeated[0]}'.")

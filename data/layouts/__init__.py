@@ -63,8 +63,10 @@ def _conversation(fields: Fields) -> list[Any]:
             raise _unrecognised(fields)
         if "answers" in fields:
             return [*messages, {"role": "assistant", "tool_calls": fields.pop("answers")}]
-        if not fields.keys() & set(_RESPONSES):
-            raise UserError("It has a prompt but no response. Name that column under dataset.columns.")
+        if not any(fields.get(key, "") != "" for key in _RESPONSES):
+            raise UserError(
+                "It has a prompt, but its response is empty or is in a column that dataset.columns must name."
+            )
     if role_of(messages[-1]) != "assistant" and (key := next((key for key in _RESPONSES if key in fields), None)):
         messages = messages + _turns(fields.pop(key), "assistant")
     return messages
@@ -110,6 +112,8 @@ def _turns(value: Any, role: str) -> list[Any]:
 def _unrecognised(fields: Fields) -> UserError:
     if key := next((key for key in _CONVERSATIONS[:4] if key in fields), None):
         return UserError(f"'{key}' must be a list of at least one message, not {fields[key]!r:.60}.")
+    if key := next((key for key in _PROMPTS if key in fields), None):
+        return UserError(f"Its '{key}' is empty.")
     if role_of(fields):
         return UserError('It is one message, not a conversation. Write each row as {"messages": [...]}.')
     return UserError(

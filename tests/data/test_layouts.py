@@ -281,6 +281,8 @@ def test_an_episodes_malformed_call_is_not_repaired():
     ("row", "cause"),
     [
         ({"text": "hi"}, r"No conversation .*\(text\)"),
+        ({"prompt": "", "response": "a"}, "'prompt' is empty"),
+        ({"prompt": "q", "response": ""}, "response is empty"),
         ({"messages": []}, "at least one message"),
         ({"messages": chat(("asistant", "x"))}, "Message 1: Unknown role 'asistant'. Did you mean 'assistant'"),
         ({"messages": chat(("user", [{"type": "image_url", "image_url": {}}]))}, "text only"),
