@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,9 @@ def load_for_training(
     with torch.random.fork_rng(devices=[]):
         base = load_base(settings)
     if adapter:
-        model = attach_adapter(base, adapter, trainable=True)
+        model = attach_adapter(base, adapter, trainable=True, dropout=lora.lora_dropout if lora else 0.0)
         if reference:
+            model.add_adapter(REFERENCE, deepcopy(model.peft_config["default"]))
             model.load_adapter(adapter, REFERENCE, torch_device="cpu")
             model.set_adapter("default")
     else:
@@ -124,11 +126,12 @@ def load_base(settings: ModelSettings) -> PreTrainedModel:
     return model
 
 
-def attach_adapter(base: PreTrainedModel, adapter: str, *, trainable: bool) -> PeftModel:
+def attach_adapter(base: PreTrainedModel, adapter: str, *, trainable: bool, dropout: float = 0.0) -> PeftModel:
     """PEFT only warns when an adapter's weights find no layer, and such an adapter does nothing."""
     misfit = f"The adapter {adapter} does not fit the model {base.name_or_path}"
     config = _read_config(adapter)
-    config.task_type = "CAUSAL_LM"
+    # Adapters from other trainers often have dropout, which would put noise into DPO's and GRPO's ratios.
+    config.task_type, config.lora_dropout = "CAUSAL_LM", dropout
     try:
         model = PeftModel.from_pretrained(base, adapter, is_trainable=trainable, config=config, torch_device="cpu")
     except (SafetensorError, OSError) as error:
@@ -189,7 +192,7 @@ def _read_config(adapter: str) -> LoraConfig:
 
 def _refuse_other_shape(adapter: str, lora: LoraSettings) -> None:
     config = _read_config(adapter)
-    for key in sorted(lora.model_fields_set):
+    for key in sorted(lora.model_fields_set - {"lora_dropout"}):
         asked, stored = getattr(lora, key), getattr(config, key)
         if key in ("target_modules", "modules_to_save"):
             # PEFT stores "all-linear" as the layers that it stood for.

@@ -200,6 +200,6 @@ def _refuse_changed_lora(file: Path, stages: list[StageRecipe]) -> None:
     """Loading the adapter would find this too, but only once the stages before had run."""
     first = stages[0].lora or LoraSettings()
     for stage in stages[1:]:
-        for key in sorted(stage.lora.model_fields_set) if stage.lora else ():
+        for key in sorted(stage.lora.model_fields_set - {"lora_dropout"}) if stage.lora else ():
             if getattr(stage.lora, key) != getattr(first, key):
                 raise UserError(f"{file}: {stage.stage} continues the first stage's adapter, so lora.{key} must match.")

@@ -3,12 +3,14 @@
 import json
 import math
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import accelerate.utils.other
 import torch
 from peft import load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
@@ -26,6 +28,9 @@ from .ranks import together
 from .run_folder import ORIGIN_FILE, RunFolder, checkpoint_step
 from .settings import TrainRecipe
 from .stage import Stage
+
+# To unwrap any model, accelerate imports DeepSpeed if it is installed, which takes seconds and prints to stdout.
+accelerate.utils.other.is_deepspeed_available = lambda: "deepspeed" in sys.modules
 
 
 def training_arguments(recipe: TrainRecipe, device: torch.device) -> TrainingArguments:
