@@ -28,7 +28,7 @@ Change = Callable[[Tensor], Tensor]
 
 
 def merge(source: Source, folder: Path, dtype: torch.dtype | None = None) -> None:
-    """Write the weights and config.json, from a base model that is on disk. Without a `dtype`, each tensor keeps its own."""
+    """The base model must be on disk already. Without a `dtype`, each tensor keeps its own."""
     base = Path(str(cached_file(source.model, "config.json"))).parent
     config = read_json(base / "config.json")
     if config.get("quantization_config"):
@@ -74,7 +74,7 @@ def _changes(source: Source) -> dict[str, Change]:
 
 def _scale(config: dict[str, Any], layer: str, rank: int) -> float:
     alphas = config.get("alpha_pattern") or {}
-    alpha = alphas.get(get_pattern_key(alphas, layer), config["lora_alpha"])
+    alpha = alphas.get(get_pattern_key(list(alphas), layer), config["lora_alpha"])
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
