@@ -148,6 +148,9 @@ def with_changes(given: dict[str, Any], changes: list[Override]) -> dict[str, An
                 inner = {"sources" if key == "dataset" else "name": inner}
             block[key] = inner
             block = inner
+        if keys in (["dataset", "path"], ["dataset", "sources"]):
+            # Two names for one key.
+            block.pop("sources" if keys[-1] == "path" else "path", None)
         block[keys[-1]] = value
     return given
 
