@@ -10,15 +10,16 @@ agent:
   max_turns: 6
 max_length: 1536
 max_completion_length: 104
-eval_tasks: 104
+eval_tasks: 100
 adapter: runs/sft
 output_dir: runs/dpo
 
 # With no `dataset`, DPO pairs the policy's own right and wrong episodes.
-num_tasks: 32
+num_tasks: 24
 num_generations: 4
 batch_size: 4
-learning_rate: 1e-4
+learning_rate: 2e-4
+adam_beta1: 0.7
 sft_weight: 1.0
 eval_on_start: false
 # """

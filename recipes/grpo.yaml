@@ -10,13 +10,14 @@ agent:
   max_turns: 6
 max_length: 1536
 max_completion_length: 104
-eval_tasks: 104
+eval_tasks: 100
 adapter: runs/dpo
 output_dir: runs/grpo
 
 batch_size: 8
 num_generations: 6
-max_steps: 6
-learning_rate: 1e-4
+max_steps: 8
+learning_rate: 3e-4
+adam_beta1: 0.7
 eval_on_start: false
 # """

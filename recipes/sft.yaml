@@ -10,15 +10,17 @@ agent:
   max_turns: 6
 max_length: 1536
 max_completion_length: 104
-eval_tasks: 104
+eval_tasks: 100
 output_dir: runs/sft
 
 # With no `dataset`, SFT learns the environment's scripted solutions.
-num_tasks: 160
+num_tasks: 88
 batch_size: 4
-learning_rate: 1e-3
-warmup_steps: 3
+learning_rate: 1.5e-3
+warmup_steps: 1
+adam_beta1: 0.7
 adam_beta2: 0.95
+max_grad_norm: 0.05
 lora:
   r: 16
 # """

@@ -34,27 +34,11 @@ class Kind:
 
 
 KINDS = {
-    "price": Kind(
-        ("price",),
-        "{price}",
-        (
-            "What does {item} cost?",
-            "Tell me the price of {item}.",
-            "How much is {item}?",
-            "Look up the price for {item}.",
-        ),
-        ("What is the price of {item}?", "How much does {item} cost?"),
-    ),
-    "stock": Kind(
-        ("stock",),
-        "{stock}",
-        (
-            "How many {item} do we have?",
-            "Tell me the stock of {item}.",
-            "Is {item} in stock? How many?",
-            "Count {item}.",
-        ),
-        ("How many {item} are in stock?", "Look up the stock for {item}."),
+    "aisle": Kind(
+        ("aisle",),
+        "{aisle}",
+        ("Where is {item}?", "Tell me the aisle of {item}.", "Which aisle has {item}?", "Where do we keep {item}?"),
+        ("Where can I find {item}?", "In which aisle is {item}?"),
     ),
     "cost": Kind(
         ("price",),
@@ -118,20 +102,24 @@ class Shop(Environment):
     async def tools(self, session: Session) -> Sequence[ToolLike]:
         shop = session.task.data
 
-        def look_up(table: str, item: str) -> int:
+        def look_up(table: str, item: str) -> dict[str, int]:
             if item in shop["renamed"]:
                 raise ToolError(f'Now listed as "{shop["renamed"][item]}"')
             if item not in shop[table]:
                 raise ToolError(f"No such item: {item}")
-            return shop[table][item]
+            return {table: shop[table][item]}
 
-        async def price(item: str) -> int:
+        async def price(item: str) -> dict[str, int]:
             """The price of one item."""
             return look_up("price", item)
 
-        async def stock(item: str) -> int:
+        async def stock(item: str) -> dict[str, int]:
             """How many are in stock."""
             return look_up("stock", item)
+
+        async def aisle(item: str) -> dict[str, int]:
+            """Where an item is."""
+            return look_up("aisle", item)
 
         async def order(id: int) -> dict[str, Any]:
             """What was ordered."""
@@ -139,7 +127,7 @@ class Shop(Environment):
                 raise ToolError(f"No such order: {id}")
             return {"item": shop["item"], "count": shop["n"]}
 
-        return [price, stock, order, *python_tools(session)]
+        return [price, stock, aisle, order, *python_tools(session)]
 
     async def score(self, session: Session, trajectory: Trajectory) -> Score:
         return Score.of("correct", sole_answer(trajectory) == session.task.answer)
@@ -147,15 +135,16 @@ class Shop(Environment):
     def script(self, task: Task, random: Random) -> Script:
         shop = task.data
         kind, item, count = KINDS[shop["kind"]], shop["item"], shop["n"]
-        plan = kind.formula.format(n=count, price="price", stock="stock")
+        plan = kind.formula.format(n=count, **{tool: tool for tool in kind.lookups})
         if shop["kind"] == "order":
             (result,) = yield _turn("order", [("order", {"id": shop["id"]})])
-            item, count = json.loads(result.content).values()
+            plan, (item, count) = None, json.loads(result.content).values()
         results = yield _turn(plan, [(tool, {"item": item}) for tool in kind.lookups])
         if results[0].is_error:
             item = results[0].content.split('"')[1]
-            results = yield _turn("renamed", [(tool, {"item": item}) for tool in kind.lookups])
-        answer = kind.formula.format(n=count, **{result.name: result.content for result in results if result.name})
+            results = yield _turn(None, [(tool, {"item": item}) for tool in kind.lookups])
+        facts = {name: fact for result in results for name, fact in json.loads(result.content).items()}
+        answer = kind.formula.format(n=count, **facts)
         if not answer.isdigit():
             (result,) = yield _turn(None, [("python", {"code": answer})])
             answer = result.content.strip()
@@ -167,7 +156,7 @@ class Shop(Environment):
         name, kind = list(KINDS.items())[number % len(KINDS)]
         item, new_name = random.sample(ITEMS[split].split(), 2)
         renamed = {item: new_name} if random.random() < self._renamed_share else {}
-        facts = {"price": random.randint(11, 99), "stock": random.randint(11, 99)}
+        facts = {table: random.randint(11, 99) for table in ("price", "stock", "aisle")}
         asked = {"n": random.randint(2, 9), "id": random.randint(100, 999)}
         # The formulas are the constants above, filled with integers.
         answer = eval(kind.formula.format(**facts, **asked))
