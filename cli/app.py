@@ -25,7 +25,9 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    app = App(name="tooltune", help="Turn an open chat model into a tool-using agent.", version=lambda: version("tooltune"))
+    app = App(
+        name="tooltune", help="Turn an open chat model into a tool-using agent.", version=lambda: version("tooltune")
+    )
     for order, (name, (target, summary)) in enumerate(COMMANDS.items()):
         app.command(f"{__package__}.{target}", name=name, help=summary, sort_key=order)
     try:
