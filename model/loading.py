@@ -170,7 +170,7 @@ def save_adapter(model: PeftModel, folder: Path, weights: dict[str, Tensor] | No
 def _lora_config(adapter: str | None, lora: LoraSettings | None) -> LoraConfig:
     if adapter:
         return _read_config(adapter)
-    return LoraConfig(task_type="CAUSAL_LM", **(lora or LoraSettings()).model_dump())
+    return LoraConfig(task_type="CAUSAL_LM", **(lora or LoraSettings.model_validate({})).model_dump())
 
 
 def _with_new_adapter(base: PreTrainedModel, config: LoraConfig) -> Any:

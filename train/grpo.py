@@ -34,7 +34,8 @@ class Grpo(Stage):
     recipe: GrpoRecipe  # type: ignore[assignment]
 
     def __init__(self, recipe: GrpoRecipe, arena: Arena, held_out: HeldOut, folder: RunFolder) -> None:
-        self.recipe, self._arena, self._held_out, self._folder = recipe, arena, held_out, folder
+        self.recipe = recipe  # type: ignore[assignment]
+        self._arena, self._held_out, self._folder = arena, held_out, folder
         self._tasks = arena.environment.tasks("train")
         ids = Counter(task.id for task in self._tasks)
         if not ids:

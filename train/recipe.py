@@ -201,7 +201,7 @@ def _pipeline(file: Path, given: dict[str, Any], changes: list[Override]) -> Pip
 
 def _refuse_changed_lora(file: Path, stages: list[StageRecipe]) -> None:
     """Loading the adapter would find this too, but only once the stages before had run."""
-    first = stages[0].lora or LoraSettings()
+    first = stages[0].lora or LoraSettings.model_validate({})
     for stage in stages[1:]:
         for key in sorted(stage.lora.model_fields_set - {"lora_dropout"}) if stage.lora else ():
             if getattr(stage.lora, key) != getattr(first, key):

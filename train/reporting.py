@@ -59,7 +59,7 @@ def reporting(recipe: TrainRecipe, folder: RunFolder) -> Iterator[None]:
     def report_episodes(name: str, step: int, rows: list[dict[str, Any]]) -> None:
         if name != "train" or step % STEPS_BETWEEN_TABLES == 1:
             shown = rows[:: max(1, len(rows) // EPISODES_IN_A_TABLE)][:EPISODES_IN_A_TABLE]
-            data = [[*(row[column] for column in COLUMNS), _as_text(row["messages"])] for row in shown]
+            data: Any = [[*(row[column] for column in COLUMNS), _as_text(row["messages"])] for row in shown]
             run.log({f"episodes/{name}": wandb.Table([*COLUMNS, "conversation"], data), "step": step})
 
     folder.on_metrics, folder.on_episodes = report_metrics, report_episodes

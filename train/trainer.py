@@ -67,6 +67,8 @@ def training_arguments(recipe: TrainRecipe, device: torch.device) -> TrainingArg
 class TreeTrainer(Trainer):
     """One item of its loader is one optimiser step, however many trees that takes."""
 
+    model_wrapped: Any
+
     def __init__(
         self,
         model: TreeModel,
