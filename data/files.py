@@ -21,6 +21,8 @@ MAX_ROW_CHARACTERS = 64_000_000
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".csv", ".tsv", ".parquet")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){0,2}")
+_GRADED_COLUMN = re.compile(r"answer|prediction|ground.truth", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
 _TOO_LONG = f"It is longer than {MAX_ROW_CHARACTERS:,} characters."
 _TOO_DEEP = f"It is nested more than {MAX_NESTING} levels deep."
 _NOT_UTF8 = "It is not UTF-8 text. Save the file as UTF-8."
@@ -117,7 +119,7 @@ def _values(file: Path) -> Iterator[Any]:
             if "\0" in head[:200]:
                 raise UserError(f"{file}: {_NOT_UTF8}")
             if _suffix(file) in (".csv", ".tsv"):
-                yield from _csv_values(stream, max(",;\t", key=head.lstrip().partition("\n")[0].count), file)
+                yield from _csv_values(stream, head, file)
             elif _is_json_lines(head, _suffix(file)):
                 yield from _line_values(stream)
             else:
@@ -206,17 +208,31 @@ def _document_values(stream: TextIO, file: Path) -> Iterator[Any]:
         position, number = end, number + 1
 
 
-def _csv_values(stream: TextIO, delimiter: str, file: Path) -> Iterator[Any]:
+def _csv_values(stream: TextIO, head: str, file: Path) -> Iterator[Any]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
+    first = head.lstrip().partition("\n")[0]
+    if declared := re.fullmatch(r"sep=(.)", first):  # Excel's hint
+        delimiter = declared[1]
+        while not stream.readline().strip():
+            pass
+    else:
+        # A comma loses a tie, since only a comma is likely inside a column's name.
+        delimiter = max("\t;,", key=re.sub(r'"[^"]*"', "", first).count) if re.search(r"[\t;]", first) else ","
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
     records = (cells for cells in reader if "".join(cells).strip())
     header = [name.strip() for name in next(records, [])]
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{file} has two columns named '{repeated[0]}'.")
+    graded = [place for place, name in enumerate(header) if delimiter == ";" and _GRADED_COLUMN.search(name)]
     for cells in records:
         if not _is_utf8("".join(header + cells)):
             yield UserError(_NOT_UTF8)
         elif len(cells) != len(header):
             yield UserError(f"It has {len(cells)} cells, but the header has {len(header)}: {header!r:.120}.")
+        elif unclear := [cells[place] for place in graded if _DECIMAL_COMMA.fullmatch(cells[place].strip())]:
+            yield UserError(
+                f"'{unclear[0]}' may be a number with a decimal comma, or a list. "
+                "Write a number with a point, and a list with a space after each comma."
+            )
         else:
             yield dict(zip(header, cells, strict=True))

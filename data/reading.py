@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import UserError
-from .files import OnError, RowError, read_rows, read_tools, stop
+from .files import OnError, Row, RowError, read_rows, read_tools, stop
 from .layouts import read_layout
+from .layouts.tau2 import simulation_rows
 from .trajectory import PreferencePair, Tool, Trajectory
 
 Tools = str | Path | Sequence[Tool] | None
@@ -36,13 +37,21 @@ def read_records(
 ) -> Iterator[Record]:
     """`columns` maps our name for a column to the source's."""
     schemas = read_tools(tools) if isinstance(tools, str | Path) else list(tools or ())
-    for row in read_rows(source, on_error):
+    for row in _conversation_rows(source, on_error):
         try:
             items = read_layout(row.data, columns or {}, schemas)
         except UserError as error:
             on_error(RowError(row.file, row.number, str(error)))
             continue
         yield from (Record(row.file, row.number, item, part) for part, item in enumerate(items))
+
+
+def _conversation_rows(source: str | Path, on_error: OnError) -> Iterator[Row]:
+    for row in read_rows(source, on_error):
+        if isinstance(row.data.get("simulations"), list):
+            yield from (Row(row.file, number, data) for number, data in enumerate(simulation_rows(row.data), 1))
+        else:
+            yield row
 
 
 def read_trajectories(

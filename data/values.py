@@ -3,7 +3,9 @@
 import ast
 import json
 import math
+import re
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from .errors import UserError
@@ -43,6 +45,16 @@ def decoded(value: Any, what: str) -> Any:
     if value.count("[") + value.count("{") > MAX_NESTING:
         check_nesting(inner)
     return inner
+
+
+def leading_json(text: str, position: int) -> tuple[Any, int]:
+    """The JSON object or list that stands at `position`, after any white space, and where it ends."""
+    if opening := re.compile(r"\s*(?=[\[{])").match(text, position):
+        with suppress(ValueError, RecursionError):
+            value, end = json.JSONDecoder(strict=False).raw_decode(text, opening.end())
+            check_nesting(value)
+            return value, end
+    raise UserError(f"JSON was expected at {text[position : position + 60]!r}.")
 
 
 class _JsonNames(ast.NodeTransformer):

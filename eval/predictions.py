@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,7 @@ async def _grade(benchmark: Benchmark, task: Task, sample: int, reply: list[Mess
 def _read(source: str, tasks: dict[str, Task]) -> dict[str, list[list[Message]]]:
     replies = defaultdict(list)
     for row in read_rows(source):
+        row = replace(row, data={name.strip().lower().replace(" ", "_"): value for name, value in row.data.items()})
         if "id" not in row.data or not row.data.keys() & {"prediction", "tool_calls"}:
             cause = f"It needs `id` and either `prediction` or `tool_calls`, and has: {', '.join(row.data):.200}."
             raise RowError(row.file, row.number, cause)

@@ -7,9 +7,11 @@ from ..errors import UserError, suggest
 from ..openai_format import from_row, with_row_fields
 from ..trajectory import PreferencePair, Tool, Trajectory
 from ..values import decoded, text_of
+from .glaive import lift_glaive, split_chat
 from .markup import lift_markup
 from .messages import read_messages, role_of
 from .tool_lists import lift_tool_list
+from .toolace import lift_toolace
 
 Fields = dict[str, Any]
 
@@ -77,6 +79,8 @@ def _take_messages(fields: Fields) -> list[Any] | None:
         value = fields.get(key)
         if isinstance(value, str) and key != "input" and value.lstrip().startswith("["):
             value = decoded(value, f"'{key}'")
+        elif isinstance(value, str) and key == "chat" and value.startswith("USER:"):
+            value = split_chat(value)
         if key in ("history", "input") and fields.keys() & set(_PROMPTS):
             continue
         if isinstance(value, list) and value:
@@ -174,7 +178,8 @@ def _trajectory(turns: list[Any], fields: Fields, tools: Sequence[Tool], *, keep
     if (system := text_of(fields.pop("system", None))) and role_of(turns[0]) != "system":
         turns = [{"role": "system", "content": system}, *turns]
     trajectory = with_row_fields(read_messages(turns), fields)
-    lift_tool_list(trajectory)
+    for lift in (lift_glaive, lift_toolace, lift_tool_list):
+        lift(trajectory)
     trajectory.tools = trajectory.tools or list(tools)
     trajectory.messages = lift_markup(trajectory.messages, bool(trajectory.tools), keep_malformed=keep_malformed)
     return trajectory

@@ -21,7 +21,7 @@ _GAP = r"(?:\s|\\n)*"  # Hermes has rows whose line breaks were escaped once too
 _CALL_OPEN = re.compile(rf"<tool_call>{_GAP}(?=[{{\[]|<call id=|<function=)|<use_mcp_tool>\s*(?=<)")
 _MIRAU_CALL = re.compile(r"""\s*<call id=["']?([^"'<>]*)["']?>""")
 _MCP_HEAD = re.compile(r"(?:<server_name>([^<]*)</server_name>)?\s*<tool_name>([^<]*)</tool_name>\s*(<arguments>)?")
-_REACT = re.compile(r"^Action: *(\S+) *\nAction Input: *(\{.*\})\s*(?:Observation:\s*)?\Z", re.MULTILINE | re.DOTALL)
+_REACT = re.compile(r"^Action: *(\S+) *\nAction Input: *(\{.*\})\Z", re.MULTILINE | re.DOTALL)
 _MIRAU_RESULT = re.compile(r'\s*<response id="([^"]*)"[^<>]*>\n?(.*?)\n?</response>', re.DOTALL)
 _HERMES_RESULT = re.compile(r'\s*<tool_response(?: name="([^"]*)")?>\n?(.*?)\n?</tool_response>', re.DOTALL)
 
@@ -64,7 +64,8 @@ def _assistant_turn(message: Message, has_tools: bool) -> tuple[Message, str | N
     if calls:
         style = "mirothinker" if _CALL_OPEN.findall(message.content)[0].startswith("<use_mcp_tool>") else "tagged"
         return replace(message, content=text, tool_calls=calls), style
-    if has_tools and "Action Input:" in text and (action := _REACT.search(text)):
+    text = text.rstrip().removesuffix("Observation:").rstrip()
+    if has_tools and text.endswith("}") and (action := _REACT.search(text)):
         call = call_from_openai({"name": action[1], "arguments": action[2]})
         return replace(message, content=text[: action.start()].strip(), tool_calls=(call,)), "react"
     return message, None

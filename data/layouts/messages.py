@@ -59,7 +59,8 @@ def _read(given: Any, role: str | None) -> Iterator[Message]:
     if role is None:
         written = _written_role(given)
         raise UserError(f"Unknown role '{written:.40}'. {suggest(written, _ROLES)}" if written else "It has no role.")
-    content = next((given[key] for key in ("content", "value", "text", "output") if given.get(key) is not None), None)
+    keys = ("content", "value", "text", "output", *(["system_prompt"] if role == "system" else []))
+    content = next((given[key] for key in keys if given.get(key) is not None), None)
     ids = given.get("tool_call_ids")
     call_id = given.get("tool_call_id", given.get("call_id", ids[0] if isinstance(ids, list) and ids else None))
     is_plain = isinstance(content, str) and role not in ("call", "reasoning")

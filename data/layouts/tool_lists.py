@@ -20,9 +20,10 @@ Lifted = tuple[str, list[Tool], dict[str, str]]
 _ATTRIBUTES = r"""((?:\s+\w+=(?:"[^"]*"|'[^']*'))*)\s*"""
 _MIRAU_TAGS = (*mirau.TAGS, "</description>", "</arg>", "</tools>")
 _MIRAU_SECTIONS = {"agent_config": "Exclusive Configuration", "env": "Current Environment"}
+_MIRAU_TOOLS = re.compile(r"(?:## Available Tools\n(?:.*\n)??\s*)?<tools>((?s:.*?))</tools>")
 _MCP_ENTRY = re.compile(
-    r"\s*(?:## Server name: *(?P<server>.*)|### Tool name: *(?P<name>.*)\s*Description: ?(?P<description>(?s:.*?))"
-    r"\nInput JSON schema: *(?P<schema>None|(?s:.*?)\})[ \t]*(?=\n\s*\n|\n#|\s*\Z))"
+    r"\s*(?:## Server name: *(?P<server>.*)|### Tool name:(?P<name>.*+)\s*Description: ?+(?>(?P<description>(?s:.*?))"
+    r"\nInput JSON schema: *)(?P<schema>None|(?s:.*?)\})[ \t]*+(?=\n\s*\n|\n#|\s*\Z))"
 )
 
 
@@ -88,15 +89,20 @@ def _mirothinker(text: str) -> Lifted:
 def _mirau(text: str) -> Lifted:
     variables, tools = {}, []
     for name, heading in _MIRAU_SECTIONS.items():
-        if section := re.search(rf"## {heading}\s*<{name}>\n?(.*?)\n?</{name}>", text, re.DOTALL):
+        if section := re.search(rf"(?s)## {heading}\s*<{name}>\n?(.*?)\n?</{name}>", _through(text, f"</{name}>")):
             text = text[: section.start()] + text[section.end() :]
             variables |= {name: unescape(section[1])} if section[1].strip() else {}
-    if listed := re.search(r"(?:## Available Tools\n(?:.*\n)??\s*)?<tools>((?s:.*?))</tools>", text):
+    if listed := _MIRAU_TOOLS.search(_through(text, "</tools>")):
         text = _joined(text[: listed.start()], text[listed.end() :])
-        heads = list(re.finditer(rf"(?m)^\s*<tool{_ATTRIBUTES}>|(?<=</tool>)\s*<tool{_ATTRIBUTES}>", listed[1]))
+        heads = list(re.finditer(rf"(?m)^[ \t]*<tool{_ATTRIBUTES}>|(?<=</tool>)\s*<tool{_ATTRIBUTES}>", listed[1]))
         for head, end in zip(heads, [head.start() for head in heads[1:]] + [None], strict=False):
             tools.append(_mirau_tool(_attributes(head[1] or head[2] or ""), listed[1][head.end() : end]))
     return text.strip().removeprefix(Mirau.default_system).strip(), tools, variables
+
+
+def _through(text: str, closing: str) -> str:
+    """Up to the last closing tag. Past it, a search would run to the end of the text from every opening one."""
+    return "".join(text.rpartition(closing)[:2])
 
 
 def _attributes(text: str) -> dict[str, str]:
@@ -114,7 +120,7 @@ def _mirau_tool(attributes: dict[str, str], body: str) -> Tool:
     description = re.match(r"\s*<description>(.*?)</description>", body, re.DOTALL)
     body = body[description.end() :] if description else body
     properties, required = {}, []
-    for found in re.finditer(rf"<arg{_ATTRIBUTES}(?:/>|>(.*?)</arg>)", body, re.DOTALL):
+    for found in re.finditer(rf"<arg{_ATTRIBUTES}(?:/>|>(.*?)(?:</arg>|\Z))", body, re.DOTALL):
         given = _attributes(found[1])
         described = unescape(found[2] or "", _MIRAU_TAGS)
         shown = {"type": schema_type(given.get("type", "")), "description": described, "example": given.get("example")}

@@ -49,6 +49,18 @@ def test_csv(tmp_path, delimiter):
     assert [row.data for row in read_rows(path)] == [{"q": f"x{delimiter}\ny", "a": "1"}]
 
 
+@pytest.mark.parametrize("text", ["sep=;\r\nq, in full;a\r\nx;1", "q, in full;a\nx;1", '"q, in full"\ta\nx\t1'])
+def test_a_comma_in_a_columns_name_is_not_the_separator(tmp_path, text):
+    assert [row.data for row in read_rows(saved(tmp_path / "t.csv", text))] == [{"q, in full": "x", "a": "1"}]
+
+
+def test_an_answer_with_a_decimal_comma_is_not_guessed_at(tmp_path):
+    rows = read_rows(saved(tmp_path / "t.csv", "q;Answer\n1,5;1,000\ny;3,5"))
+    assert next(rows).data == {"q": "1,5", "Answer": "1,000"}
+    with pytest.raises(UserError, match="row 2: '3,5' may be a number with a decimal comma"):
+        next(rows)
+
+
 def test_folders_and_globs_are_read_in_natural_order(tmp_path):
     (tmp_path / "episodes").mkdir()
     for name in ("episodes/step-10.jsonl", "episodes/step-2.jsonl", "episodes/.partial.jsonl", "metrics.jsonl"):

@@ -300,6 +300,69 @@ def test_an_unreadable_row_says_why(row, cause):
         read(row)
 
 
+GLAIVE_PROMPT = "SYSTEM: You are kind with access to the following functions. Use them if required -\n"
+GLAIVE_PROMPT += json.dumps(FUNCTION, indent=4)
+GLAIVE_CALL = """<functioncall> {"name": "weather", "arguments": '{"city": "L'Aquila"}'} <|endoftext|>"""
+GLAIVE_TURNS = [("human", ASK), ("gpt", GLAIVE_CALL), ("tool", "rain"), ("gpt", f"{ANSWER} <|endoftext|>")]
+GLAIVE_CHAT = f"USER: {ASK}\n\nASSISTANT: {GLAIVE_CALL}\n\nFUNCTION RESPONSE: rain\n\nASSISTANT: {ANSWER} <|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": GLAIVE_PROMPT, "chat": GLAIVE_CHAT},
+        {"conversations": sharegpt(("system", GLAIVE_PROMPT), *GLAIVE_TURNS)},
+    ],
+    ids=["chat", "sharegpt"],
+)
+def test_glaives_text_becomes_calls(row):
+    trajectory = read(row)
+    assert trajectory.tools == [WEATHER]
+    assert [message.content for message in trajectory.messages] == ["You are kind.", ASK, "", "rain", ANSWER]
+    assert trajectory.tool_calls == [ToolCall("weather", {"city": "L'Aquila"})]
+
+
+def test_toolaces_calls_may_have_any_names():
+    listed = json.dumps([FUNCTION, FUNCTION | {"name": "Trips (all), by Day"}])
+    system = (
+        f"Be exact.\nHere is a list of functions in JSON format that you can invoke:\n{listed}. \n"
+        "Should you decide to return the function call(s). \nPut it in the format of [func1(a=b)]\n\n"
+        "NO other text MUST be included. \n"
+    )
+    calls = """[Trips (all), by Day(from="A, (B", page-size=2, via=[{"x": True}]), weather()]"""
+    results = json.dumps([{"name": "Trips (all), by Day", "results": {"n": 1}}, {"name": "weather", "results": "rain"}])
+    row = {"system": system, "conversations": sharegpt(("user", ASK), ("assistant", calls), ("tool", results))}
+    trajectory = read(row)
+    arguments = {"from": "A, (B", "page-size": 2, "via": [{"x": True}]}
+    assert trajectory.tool_calls == [ToolCall("Trips (all), by Day", arguments), ToolCall("weather", {})]
+    assert [message.content for message in trajectory.messages] == ["Be exact.", ASK, "", '{"n": 1}', "rain"]
+    assert len(trajectory.tools) == 2
+    with pytest.raises(UserError, match=r"Message 3: .*never closed"):
+        read(row | {"conversations": sharegpt(("user", ASK), ("assistant", '[weather(city="Oslo]'))})
+
+
+def test_tau2_results_are_read_as_the_agent_saw_them(tmp_path):
+    messages = [
+        {"role": "user", "content": None, "tool_calls": [{"id": "u", "name": "reboot", "arguments": {}}]},
+        {"role": "tool", "id": "u", "content": "Rebooted.", "requestor": "user", "error": False},
+        {"role": "user", "content": ASK, "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": [CALL | {"id": "a", "requestor": "assistant"}]},
+        {"role": "tool", "id": "a", "content": "Down.", "requestor": "assistant", "error": True},
+    ]
+    simulations = [{"task_id": "7", "reward_info": {"reward": reward}, "messages": messages} for reward in (1, 0)]
+    results = {"info": {"environment_info": {"policy": "Be fair."}}, "tasks": [], "simulations": simulations}
+    (tmp_path / "results.json").write_text(json.dumps(results, indent=2))
+    passed, failed = read_trajectories(tmp_path / "results.json")
+    assert (passed.task_id, passed.reward, failed.reward) == ("7", 1, 0)
+    assert [message.content for message in passed.messages] == ["Be fair.", ASK, "", "Down."]
+    assert passed.messages[-1] == Message("tool", "Down.", tool_call_id="a", is_error=True)
+
+
+def test_a_system_turn_may_keep_its_text_under_system_prompt():
+    turns = [{"role": "system", "text": None, "system_prompt": "Fix it."}, {"role": "ai", "text": "Done."}]
+    assert [message.content for message in read({"trajectory": turns}).messages] == ["Fix it.", "Done."]
+
+
 @pytest.mark.parametrize("layout", ["openai", "ms-swift", "sharegpt"])
 def test_conversion_keeps_what_is_trained(layout):
     both = (ToolCall("weather", {"city": "Oslo"}, "a"), ToolCall("weather", {"city": "Rome"}, "b"))

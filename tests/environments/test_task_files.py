@@ -21,14 +21,15 @@ def load(file, rewards=("answer",), **block):
     return build({"tasks": str(file), "rewards": list(rewards), **block})
 
 
-def test_json_lines_csv_and_parquet_give_the_same_tasks(tmp_path):
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_json_lines_csv_and_parquet_give_the_same_tasks(tmp_path, delimiter):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "tasks.parquet")
     with (tmp_path / "tasks.csv").open("w", encoding="utf-8-sig", newline="") as stream:
         cells = [(row | {"files": json.dumps(row["files"])}).values() for row in ROWS]
-        csv.writer(stream).writerows([["ID", "Question", "Answer", "Files", "level"], *cells])
+        csv.writer(stream, delimiter=delimiter).writerows([["ID", "Question", "Answer", "Files", "level"], *cells])
     tasks = load(write_rows(tmp_path / "tasks.jsonl", *ROWS)).tasks("train")
     assert (tasks[0].answer, tasks[0].files, tasks[0].data) == ("007", {"a.txt": b"x"}, {"level": "easy"})
     assert load(tmp_path / "tasks.csv").tasks("train") == load(tmp_path / "tasks.parquet").tasks("train") == tasks
