@@ -1,7 +1,6 @@
 """`tooltune data`: look at, convert and pair trajectories."""
 
 import json
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from ..data.files import RowError, find_files, read_rows
 from ..data.pairs import make_pairs, pair_to_row
 from ..data.reading import Record, read_records
 from ..data.settings import validate
+from ..data.terminal_text import printable
 from ..data.trajectory import PreferencePair, Trajectory
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class _BadRows:
 
     def __call__(self, error: RowError) -> None:
         if not self.skip:
-            raise UserError(_printable(f"{error}\nTo count and skip such rows, add --skip-bad-rows.")) from None
+            raise UserError(printable(f"{error}\nTo count and skip such rows, add --skip-bad-rows.")) from None
         self.skipped += 1
         _tell(f"Skipped {error}")
 
@@ -85,7 +85,7 @@ def inspect(
     chat = _load_chat(model, dialect) if model else None
     options = asdict(reading or Reading())
     report = inspection.inspect(file, chat=chat, max_length=max_length, batch_size=batch_size, **options)
-    print(json.dumps(asdict(report)) if as_json else _printable("\n".join(_describe(report))))
+    print(json.dumps(asdict(report)) if as_json else printable("\n".join(_describe(report))))
 
 
 def _describe(report: inspection.Inspection) -> Iterator[str]:
@@ -142,15 +142,15 @@ def render(
     chat = _load_chat(model, dialect)
     segments = inspection.render(file, chat, on_error=_BadRows(skip_bad_rows), counts=counts, **options)
     console = Console()
-    trained = "\x1b[1;32m{}\x1b[0m" if console.color_system and not console.no_color else _printable("⟦{}⟧")
+    trained = "\x1b[1;32m{}\x1b[0m" if console.color_system and not console.no_color else printable("⟦{}⟧")
     for _, group in islice(groupby(segments, key=lambda segment: (segment.file, segment.row)), rows):
         for segment in group:
             if as_json:
                 print(json.dumps({key: value for key, value in vars(segment).items() if key != "parts"}))
                 continue
             side = f", {segment.side}" if segment.side else ""
-            print(_printable(f"--- {segment.file}, row {segment.row}{side}: {len(segment.input_ids):,} tokens"))
-            print("".join((trained if on else "{}").format(_printable(text)) for text, on in segment.parts) + "\n")
+            print(printable(f"--- {segment.file}, row {segment.row}{side}: {len(segment.input_ids):,} tokens"))
+            print("".join((trained if on else "{}").format(printable(text)) for text, on in segment.parts) + "\n")
     _tell(_counted(counts))
     if not counts["tokens"]:
         raise UserError(f"Nothing in {file} would be trained.")
@@ -241,6 +241,8 @@ def _rollback_pairs(file: str) -> Iterator[PreferencePair]:
     from ..rollout.agents.pairs import rollback_pairs
 
     for row in read_rows(file, on_error=lambda _: None):  # bad rows have been reported by now
+        if row.data.get("split") == "test":
+            continue
         # These keys mark an episode's text, which is read back as written, malformed calls included.
         outcome = {key: row.data.get(key) for key in ("stop_reason", "rewards")}
         for pair in rollback_pairs(row.data):
@@ -268,11 +270,4 @@ def _counted(counts: dict[str, int]) -> str:
 
 
 def _tell(text: str) -> None:
-    print(_printable(text.strip()), file=sys.stderr)
-
-
-def _printable(text: str) -> str:
-    """Data cannot steer the terminal: its control characters are spelled out, like those it cannot show."""
-    encoding = sys.stdout.encoding or "utf-8"
-    text = text.encode(encoding, "backslashreplace").decode(encoding)
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    print(printable(text.strip()), file=sys.stderr)

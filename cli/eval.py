@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ from ..data.files import read_rows
 from ..data.reading import read_records
 from ..data.registry import names
 from ..data.settings import validate
+from ..data.terminal_text import printable
 from ..eval.benchmark import BenchmarkOptions
 from ..eval.catalogue import open_benchmark
 from ..eval.comparison import Comparison
@@ -30,6 +32,7 @@ from ..eval.results import Result
 from ..eval.running import choose, evaluate
 from ..eval.tables import Cells, change_table, summary_table
 from ..rollout.endpoint import EndpointSettings
+from ..rollout.environment import Environment
 from ..rollout.environments.settings import EnvironmentSettings
 from ..train.recipe import build_recipe, load_recipe, parse_overrides, with_changes
 from ..train.settings import Recipe, TrainRecipe
@@ -89,25 +92,13 @@ def run(
     source = arguments[0] if arguments and not arguments[0].startswith("--") else None
     overrides = [*arguments[1 if source else 0 :], *(["--environment.sandbox.name", sandbox] if sandbox else [])]
     settings, grading = _settings(source, overrides, for_benchmark=benchmark is not None), grading or Grading()
-    played = settings.environment or EnvironmentSettings.model_validate({})
-    if benchmark is not None:
-        options = grading.options(data, tools=played.tools, underscore_names=settings.engine.name == "openai")
-        environment, name = open_benchmark(benchmark, options), benchmark
-        environment.sandbox = played.sandbox
-        settings.environment = EnvironmentSettings.model_validate(played.model_dump(include={"tools", "sandbox"}))
-    elif data or grading != Grading():
-        raise UserError("--data, --tools and the judge go with --benchmark. An environment has its own keys for them.")
-    elif name := played.name or played.test_tasks or played.tasks:
-        environment = played.build()
-    else:
-        raise UserError(f"Name an --environment, or a --benchmark: {', '.join(names('benchmark'))}.")
-    model = Path(settings.engine.model or settings.adapter or settings.model)
-    label = model.resolve().parent.name if model.name == "adapter" else model.name
-    folder = output_dir or settings.output_dir or Path("runs", "eval", re.sub(r"[^\w.-]", "-", Path(name).name), label)
-    tasks = choose(environment.tasks("test"), limit, subset_seed)
-    adapter = f" with {settings.adapter}" if settings.adapter else ""
-    print(f"{settings.engine.model or settings.model}{adapter}: {len(tasks)} tasks into {folder}", file=sys.stderr)
-    result = asyncio.run(evaluate(settings, environment, Path(folder), name=name, tasks=tasks))
+    with redirect_stdout(sys.stderr):  # a user's own tools and benchmarks may print
+        environment, name = _environment(settings, benchmark, data, grading)
+        tasks = choose(environment.tasks("test"), limit, subset_seed)
+        folder = Path(output_dir or settings.output_dir or _default_folder(settings, name))
+        adapter = f" with {settings.adapter}" if settings.adapter else ""
+        print(f"{settings.engine.model or settings.model}{adapter}: {len(tasks)} tasks into {folder}")
+        result = asyncio.run(evaluate(settings, environment, folder, name=name, tasks=tasks))
     if result.summary.outages:
         result.notes.append("The same command plays those episodes again.")
     _show(result, as_json)
@@ -137,11 +128,13 @@ def score(
         underscore_names: BFCL: the model was offered `math_hypot` for `math.hypot`.
         concurrency: Requests to the judge at once.
     """
-    opened = open_benchmark(benchmark, (grading or Grading()).options(data, underscore_names=underscore_names))
-    scoring = score_predictions(
-        opened, benchmark, predictions, output_dir, skip_missing=skip_missing, concurrency=concurrency
-    )
-    _show(asyncio.run(scoring), as_json)
+    with redirect_stdout(sys.stderr):
+        opened = open_benchmark(benchmark, (grading or Grading()).options(data, underscore_names=underscore_names))
+        scoring = score_predictions(
+            opened, benchmark, predictions, output_dir, skip_missing=skip_missing, concurrency=concurrency
+        )
+        result = asyncio.run(scoring)
+    _show(result, as_json)
 
 
 @app.command(sort_key=2)
@@ -170,7 +163,7 @@ def compare(
         for title, tasks in (("gained", change.gained), ("lost", change.lost)):
             if tasks:
                 more = f" and {len(tasks) - _LISTED} more" if len(tasks) > _LISTED else ""
-                print(_printable(f"{change.before} → {change.after} {title}: {', '.join(tasks[:_LISTED])}{more}"))
+                print(printable(f"{change.before} → {change.after} {title}: {', '.join(tasks[:_LISTED])}{more}"))
     print(*comparison.notes, f"Report: {output}", sep="\n")
 
 
@@ -213,6 +206,31 @@ def overlap(
         print("--json lists them all.")
 
 
+def _environment(
+    settings: Recipe, benchmark: str | None, data: str | None, grading: Grading
+) -> tuple[Environment, str]:
+    """What is played, and its name."""
+    played = settings.environment or EnvironmentSettings.model_validate({})
+    if benchmark is not None:
+        options = grading.options(data, tools=played.tools, underscore_names=settings.engine.name == "openai")
+        environment, name = open_benchmark(benchmark, options), benchmark
+        environment.sandbox = played.sandbox
+        settings.environment = EnvironmentSettings.model_validate(played.model_dump(include={"tools", "sandbox"}))
+    elif data or grading != Grading():
+        raise UserError("--data, --tools and the judge go with --benchmark. An environment has its own keys for them.")
+    elif name := played.name or played.test_tasks or played.tasks:
+        environment = played.build()
+    else:
+        raise UserError(f"Name an --environment, or a --benchmark: {', '.join(names('benchmark'))}.")
+    return environment, name
+
+
+def _default_folder(settings: Recipe, name: str) -> Path:
+    model = Path(settings.engine.model or settings.adapter or settings.model)
+    label = model.resolve().parent.name if model.name == "adapter" else model.name
+    return Path("runs", "eval", re.sub(r"[^\w.-]", "-", Path(name).name), label)
+
+
 def _settings(source: str | None, overrides: Sequence[str], *, for_benchmark: bool) -> Recipe:
     """The source's agent, without the choices that were made for training or serving it."""
     given = {}
@@ -236,7 +254,7 @@ def _show(result: Result, as_json: bool) -> None:
     print(_heading(result.about))
     _print_table(summary_table({"": result.summary}, {"": result.metrics}))
     for note in result.notes:
-        print(_printable(note))
+        print(printable(note))
 
 
 def _heading(about: dict[str, Any]) -> str:
@@ -248,10 +266,5 @@ def _print_table(rows: list[Cells], justify: Any = "right") -> None:
     for place, title in enumerate(rows[0]):
         table.add_column(Text(title), justify=justify if place else "left", overflow="fold")
     for row in rows[1:]:
-        table.add_row(*(Text(_printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(" ".join(cell.splitlines()))) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
-
-
-def _printable(text: str) -> str:
-    """Text from data must not drive the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -3,6 +3,7 @@
 import asyncio
 import json as json_text
 import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
@@ -41,10 +42,22 @@ def rollout(
         raise UserError(f"{recipe} needs an `environment` to play.")
     if limit is not None and limit < 1:
         raise UserError("--limit must be at least 1.")
-    environment, folder = settings.environment.build(), Path(settings.output_dir or "").expanduser()
-    tasks = list(environment.tasks(split))[:limit]
+    folder = Path(settings.output_dir or "").expanduser()
+    with redirect_stdout(sys.stderr):  # a user's own environment may print
+        environment = settings.environment.build()
+        tasks = list(environment.tasks(split))[:limit]
+    job = run_job(
+        settings,
+        environment,
+        tasks,
+        folder,
+        shard=share,
+        to_row=lambda _, episode: episode.to_row() | {"split": split},
+        recipe=dump_recipe(settings),
+    )
     try:
-        tally = asyncio.run(run_job(settings, environment, tasks, folder, shard=share, recipe=dump_recipe(settings)))
+        with redirect_stdout(sys.stderr):
+            tally = asyncio.run(job)
     except KeyboardInterrupt:
         print(f"Stopped. Finished episodes are kept in {folder}, and the same command goes on.", file=sys.stderr)
         raise SystemExit(130) from None
@@ -55,6 +68,7 @@ def rollout(
         print(json_text.dumps({"output_dir": str(folder), **counts}))
     else:
         print(f"{tally.finished} of {tally.planned} episodes are in {folder / 'episodes'}: {tally}.")
-        print(f"{verified} passed with every turn well formed. As SFT data, they are in {folder / 'verified'}.")
+        use = "As SFT data, they" if split == "train" else "They are held out, so training refuses them. They"
+        print(f"{verified} passed with every turn well formed. {use} are in {folder / 'verified'}.")
     if tally.outages:
         raise UserError(f"{tally.outages} episodes were lost to outages. Run again to play them. {tally.last_outage}")

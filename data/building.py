@@ -101,13 +101,14 @@ def _examples(sources: list[Source], maker: ExampleMaker, tools: str | None, ind
     )
     for place, (origin, record) in enumerate(records):
         try:
-            example = maker.make(record)
+            validating = origin == len(maker.settings.sources)
+            example = maker.make(record) if maker.admits(record, validating=validating) else None
         except UserError as error:
             skip(record.error(error))
             continue
         counts["sub_agent_sessions" if record.part else "rows"] += 1
         if example:
-            content = _digest(b"".join(segment.ids.tobytes() for side in example for segment in side))
+            content = _digest(maker.identity(record, example))
             task_id = record.sides[0].task_id
             index.places.append(place)
             index.origins.append(origin)
@@ -141,4 +142,6 @@ def _nothing_left(counts: dict[str, int], max_length: int | None) -> str:
     message = f"Nothing is left to train on. Of {counts['rows']} rows: {', '.join(reasons).replace('_', ' ')}."
     if counts.get("filtered_too_long"):
         message += f" Raise max_length (now {max_length}): `tooltune data inspect --model` shows the lengths."
+    if counts.get("filtered_failed"):
+        message += " To imitate failed attempts too, set dataset.keep_failed: true."
     return message

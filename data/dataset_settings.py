@@ -45,15 +45,15 @@ class DatasetSettings(Settings):
     """Template variables of rows that do not set them: `agent_config`, `env`, `date`, `enable_thinking`."""
     min_reward: float | None = None
     """Keep only rows with at least this reward (for a pair, on the chosen side)."""
-    only_successful: bool = False
-    """Keep only rows whose `success` is true."""
+    keep_failed: bool = False
+    """SFT: also train on rows whose `success` is false, and on episodes that were cut short."""
     drop: list[Finding] = Field(default_factory=list)
     """Leave out rows with any of these findings of `tooltune data inspect` (for a pair, on the chosen side)."""
     untrained_turns: list[TurnFinding] = Field(default=["malformed_call"])
     """Keep assistant turns with these findings as context only. A pair's rejected side is left as it is."""
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read, instead of stopping."""
-    validation: float | str | None = None
+    validation: float | str | None = Field(default=None, union_mode="left_to_right")
     """A share of the rows to hold out, below 1, or a source of held-out rows."""
 
     @model_validator(mode="before")

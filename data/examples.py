@@ -8,7 +8,7 @@ from .chat_format import ChatFormat
 from .dataset_settings import DatasetSettings
 from .errors import UserError
 from .findings import content_digest, find_problems
-from .pairs import compared_sides, passed
+from .pairs import compared_sides, is_held_out, passed
 from .reading import Record
 from .segment import Segment, turn_spans
 from .store import Example
@@ -26,6 +26,26 @@ class ExampleMaker:
     transform: Transform | None = None
     counts: Counter[str] = field(default_factory=Counter)
     _seen: set[bytes] = field(default_factory=set)
+
+    def admits(self, record: Record, *, validating: bool) -> bool:
+        """False for a row that must not be learnt from, whatever it says. It is counted as left out."""
+        row, reason = record.sides[0], None
+        if is_held_out(row) and not validating:
+            reason = "held_out"
+        elif not (self.pairs or self.settings.keep_failed):
+            cut_short = row.metadata.get("stop_reason") in ("outage", "truncated")
+            reason = "failed" if passed(row) is False else "cut_short" if cut_short else None
+        if reason:
+            self._leave_out(reason)
+        return reason is None
+
+    def identity(self, record: Record, example: Example) -> bytes:
+        """Equal for equal examples, on whichever day they were made."""
+        segments = [segment for side in example for segment in side]
+        if "strftime_now" not in self.chat.chat_template:
+            return b"".join(segment.ids.tobytes() for segment in segments)
+        said = content_digest([self.with_defaults(side) for side in record.sides[: len(example)]])
+        return said + b"".join(segment.ids[segment.weights > 0].tobytes() for segment in segments)
 
     def make(self, record: Record) -> Example | None:
         """None if the row is left out. Everything that is left out is counted, under its reason."""
@@ -52,7 +72,7 @@ class ExampleMaker:
         turns = [message for side in sides for message in side.messages if message.role == "assistant"]
         self.counts["turns_with_text_omitted_by_template"] += sum(map(self.chat.dialect.omits_text, turns))
         self.counts["rows_calling_without_schemas"] += not sides[0].tools and any(turn.tool_calls for turn in turns)
-        self.counts["failed_attempts_kept"] += not self.pairs and passed(sides[0]) is False
+        self.counts["rows_with_zero_reward"] += not self.pairs and sides[0].reward == 0
         self.counts["side_conversations_unused"] += len(_as_list(sides[0].metadata.get("side_conversations")))
         self.counts["tokens"] += sum(len(segment) for side in example for segment in side)
         self.counts["trained_tokens"] += sum(int(segment.weights.sum()) for side in example for segment in side)
@@ -73,8 +93,6 @@ class ExampleMaker:
         settings, reward = self.settings, sides[0].reward
         if settings.min_reward is not None and (reward is None or reward < settings.min_reward):
             return "no_reward" if reward is None else "low_reward"
-        if settings.only_successful and not passed(sides[0]):
-            return "unsuccessful"
         if problem := next(find_problems(sides[0], settings.drop), None):
             return problem.kind
         if "duplicate" in settings.drop:

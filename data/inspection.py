@@ -181,7 +181,7 @@ def render(
     on_error: OnError = stop,
     counts: Counter[str] | None = None,
 ) -> Iterator[RenderedSegment]:
-    """Each segment as training would see it under the default `dataset:` settings, with no length limit.
+    """Each segment as training would see it under the default `dataset:` settings, at any length or outcome.
 
     `counts` receives what is left out, as `PreparedData.counts` has it.
     """

@@ -10,7 +10,7 @@ from itertools import takewhile
 from .openai_format import pair_to_row
 from .trajectory import Message, PreferencePair, Trajectory
 
-__all__ = ["compared_sides", "make_pairs", "message_key", "pair_to_row", "passed"]
+__all__ = ["compared_sides", "is_held_out", "make_pairs", "message_key", "pair_to_row", "passed"]
 
 
 def message_key(message: Message) -> Hashable:
@@ -23,6 +23,11 @@ def passed(trajectory: Trajectory) -> bool | None:
     """The verifier's verdict, where the row has one."""
     success = trajectory.metadata.get("success")
     return bool(success) if isinstance(success, bool | int | float) else None
+
+
+def is_held_out(trajectory: Trajectory) -> bool:
+    """Whether it is an episode of an evaluation. A training run keeps those beside the episodes it learnt from."""
+    return trajectory.metadata.get("split") == "test" and "stop_reason" in trajectory.metadata
 
 
 def make_pairs(
@@ -42,8 +47,8 @@ def make_pairs(
     tasks: dict[Hashable, dict[Hashable, Trajectory]] = defaultdict(dict)
     for trajectory in trajectories:
         counts["trajectories"] += 1
-        if trajectory.reward is None:
-            counts["unscored"] += 1
+        if is_held_out(trajectory) or trajectory.reward is None:
+            counts["held_out" if is_held_out(trajectory) else "unscored"] += 1
             continue
         opening = takewhile(lambda message: message.role != "assistant", trajectory.messages)
         attempts = tasks[trajectory.task_id or tuple(map(message_key, opening))]

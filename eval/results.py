@@ -40,7 +40,7 @@ def describe(name: str, environment: Environment) -> dict[str, Any]:
 
 def graded_row(environment: Environment, task: Task, episode: Episode) -> dict[str, Any]:
     """The episode's row, with what a reader needs in order to see why it passed or failed."""
-    row = episode.to_row()
+    row = episode.to_row() | {"split": "test"}
     if isinstance(environment, Benchmark):
         row |= {"group": task.data.get("group"), "predicted": environment.prediction(task, episode.trajectory)}
         if task.answer is None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from anyio.from_thread import start_blocking_portal
 from rich.console import Console
 
+from ..data.terminal_text import printable
 from ..data.trajectory import Message
 from ..rollout.environment import Environment
 from ..rollout.episode import Episode, Rollback, StopReason
@@ -19,7 +20,6 @@ from ..rollout.settings import PlaySettings
 
 _SHOWN_CHARACTERS = 2000
 # A model or a tool could otherwise move the cursor, retitle the window or fill the clipboard.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Screen(Observer):
@@ -31,11 +31,11 @@ class Screen(Observer):
 
     def show(self, label: str, text: str, style: str = "") -> None:
         self._clear_live_line()
-        self._console.out(_printable(f"{self._speaker}{label}: {text}"), style=style, highlight=False)
+        self._console.out(_shown(f"{self._speaker}{label}: {text}"), style=style, highlight=False)
 
     def on_text(self, text: str) -> None:
         if self._console.is_terminal:
-            self._writing = (self._writing + re.sub(r"\s", " ", _printable(text)))[-(self._console.width // 2 - 1) :]
+            self._writing = (self._writing + re.sub(r"\s", " ", _shown(text)))[-(self._console.width // 2 - 1) :]
             print(f"\r\x1b[K{self._writing}", end="", flush=True, file=self._console.file)
 
     def on_message(self, message: Message) -> None:
@@ -104,5 +104,5 @@ def _read() -> str:
     return said
 
 
-def _printable(text: str) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+def _shown(text: str) -> str:
+    return printable(text.replace("\r\n", "\n"))

@@ -1,14 +1,19 @@
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
 from support.conversations import WEATHER, call, chat_format, episode, trained_texts, write_jsonl
+from tooltune.data import templating
 from tooltune.data.chat_format import ChatFormat
 from tooltune.data.dataset import DatasetSettings, prepare
+from tooltune.data.dialects import load_dialect
 from tooltune.data.errors import UserError
-from tooltune.data.openai_format import pair_to_row, to_row
+from tooltune.data.openai_format import from_row, pair_to_row, to_row
+from tooltune.data.pairs import make_pairs
 from tooltune.data.settings import validate
 from tooltune.data.trajectory import Message, PreferencePair, Trajectory
 
@@ -176,8 +181,35 @@ def test_filters_count_what_they_drop(prepared):
     counts = prepared(rows, min_reward=0.5, drop=["duplicate", "unknown_tool"]).counts
     reasons = ["filtered_low_reward", "filtered_no_reward", "filtered_duplicate", "filtered_unknown_tool"]
     assert [counts[name] for name in ["rows", "train", "filtered", *reasons]] == [5, 1, 4, 1, 1, 1, 1]
-    attempts = [to_row(episode(str(success))) | {"success": success} for success in (True, False, None)]
-    assert ["True" in text(example) for example in prepared(attempts, only_successful=True).train] == [True]
+
+
+def played(city, **outcome):
+    return to_row(episode(city, task_id="t")) | {"stop_reason": "finished", "rewards": {}, "reward": 1.0} | outcome
+
+
+def test_a_runs_failed_and_held_out_episodes_are_not_learnt(prepared, tmp_path):
+    held_out = played("Bern", success=True, split="test")
+    rows = [played("Rome", success=True), played("Riga", success=False, reward=0.0), held_out]
+    rows.append(played("Graz", success=None, reward=None, stop_reason="outage"))
+    data = prepared(rows)
+    assert ["Rome" in text(example) for example in data.train] == [True]
+    assert [data.counts[f"filtered_{reason}"] for reason in ("failed", "held_out", "cut_short")] == [1, 1, 1]
+    assert len(prepared(rows, keep_failed=True).train) == 3
+    assert len(prepared(rows, validation=write_jsonl(tmp_path / "test.jsonl", [held_out])).validation) == 1
+    (pair,) = make_pairs(map(from_row, rows))
+    assert "Rome" in pair.chosen.messages[0].content
+
+
+def test_the_day_changes_neither_the_split_nor_the_fingerprint(prepared, tmp_path, monkeypatch):
+    def on_day(day):
+        monkeypatch.setenv("TOOLTUNE_CACHE", str(tmp_path / f"machine-{day}"))
+        monkeypatch.setattr(templating, "datetime", SimpleNamespace(now=lambda: datetime(2030, 1, day)))
+        chat = ChatFormat(chat_format().tokenizer, load_dialect("mirothinker"))
+        data = prepared([episode(f"City {number}") for number in range(12)], chat=chat, validation=0.3)
+        assert f"2030-01-0{day}" in text(data.train[0])
+        return data.fingerprint, data.validation_trajectories()
+
+    assert on_day(1) == on_day(2)
 
 
 def test_faulty_turns_can_be_left_untrained(prepared):

@@ -52,6 +52,22 @@ def attempts(tasks, samples=1):
     return sorted((f"train-{task}", sample) for task in range(tasks) for sample in range(samples))
 
 
+def test_held_out_episodes_are_marked_and_an_environments_prints_stay_out_of_the_json(teacher, recipe, run, capsys):
+    file = run.with_name("noisy.py")
+    file.write_text(
+        "from support.adding import Adding\n"
+        "class Noisy(Adding):\n"
+        "    async def score(self, *given):\n"
+        "        print('Scoring')\n"
+        "        return await super().score(*given)\n"
+    )
+    for command, folder in ((["rollout", recipe, "--split", "test"], run), (["eval", "run", recipe], run / "eval")):
+        run_command(*command, "--environment", f"{file}:Noisy", "--limit", 1, "--output_dir", folder, "--json")
+        shown = capsys.readouterr()
+        assert json.loads(shown.out) and "Scoring" in shown.err
+        assert [row["split"] for row in read_episodes(folder)] == ["test"]
+
+
 def test_a_teachers_episodes_feed_sft_and_pairs_unchanged(teacher, recipe, run, capsys, monkeypatch):
     seen = set()
 
