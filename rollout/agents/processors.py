@@ -7,21 +7,15 @@ from pydantic import Field
 
 from ..episode import StopReason
 from ..rewards.answers import extract_boxed
+from ..tool import call_function
 from .context import AgentContext
+from .file_text import file_text
 
 
 async def file_content(context: AgentContext, max_chars: Annotated[int, Field(ge=1)] = 20_000) -> None:
     """Put the start of each attached file's text into the first message."""
     for name, content in context.run.session.task.files.items():
-        try:
-            text = content.decode("utf-8-sig").replace("\r\n", "\n")
-        except UnicodeError:
-            text = "\0"
-        if "\0" in text:
-            text = f"[Not shown: {len(content)} bytes that are not UTF-8 text.]"
-        elif len(text) > max_chars:
-            text = f"{text[:max_chars]}\n[Cut at {max_chars} of {len(text)} characters.]"
-        context.attachments[name] = text
+        context.attachments[name] = await call_function(file_text, name, content, max_chars)
 
 
 async def hints(context: AgentContext, model: str | None = None) -> None:

@@ -14,6 +14,7 @@ from ...data.registry import register_lazy, resolve
 from ...data.settings import Settings, validate
 from ...data.trajectory import Trajectory
 from ..episode import MAIN
+from ..options import Options
 from ..parameters import Parameters
 from ..tools.settings import ToolSettings
 from .prompts import Section, check_prompts, read_prompts, variables_shown
@@ -38,7 +39,7 @@ class ProcessorSettings(Settings):
 
     name: str
     """A built-in processor, or an async function of your own as `file.py:function`."""
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: Options = Field(default_factory=dict)
     """Passed to the function by name."""
 
     @model_validator(mode="before")

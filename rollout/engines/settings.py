@@ -5,6 +5,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from ..endpoint import BaseUrl, Connection, EndpointSettings
+from ..options import Options
 
 
 class EngineSettings(Connection):
@@ -20,7 +21,7 @@ class EngineSettings(Connection):
     """`vllm`, `openai`: the model's name on the server. By default, the recipe's `model`."""
     adapter_dir: str | None = None
     """`vllm`: where training hands adapters over, at a path that the servers see too. By default, in the run folder."""
-    extra_body: dict[str, Any] = Field(default_factory=dict)
+    extra_body: Options = Field(default_factory=dict)
     """`openai`: added to each request, such as `reasoning_effort`. A null takes one of our own fields out."""
     think_types: bool = False
     """`openai`: label each turn's mirau think type from the length of its reasoning."""

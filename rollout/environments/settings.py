@@ -9,6 +9,7 @@ from ...data.errors import UserError
 from ...data.registry import register_lazy, resolve
 from ...data.settings import Settings
 from ..environment import Environment
+from ..options import Options
 from ..parameters import construct
 from ..rewards.settings import RewardSettings
 from ..sandboxes import SandboxSettings
@@ -32,7 +33,7 @@ class EnvironmentSettings(Settings):
 
     name: str | None = None
     """A built-in environment, `module:object` or `file.py:object`. Without one, the keys below are all there is."""
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: Options = Field(default_factory=dict)
     """Passed to the environment's constructor."""
     sandbox: SandboxSettings | None = None
     """Where model-written code runs."""

@@ -14,6 +14,7 @@ from ...data.registry import register_lazy, resolve
 from ...data.settings import Settings
 from ...data.trajectory import Trajectory
 from ..environment import Score, Session
+from ..options import Options
 from ..parameters import Parameters, construct
 from ..tool import call_function
 from .answers import sole_answer
@@ -56,7 +57,7 @@ class RewardSettings(Settings):
     """Its factor in the episode's reward."""
     shaping: bool | None = None
     """True keeps it from deciding success. By default, true for `format` and `length` only."""
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: Options = Field(default_factory=dict)
     """The reward's own settings."""
 
     @model_validator(mode="before")

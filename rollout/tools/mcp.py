@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -17,11 +18,13 @@ from pydantic_core import to_json
 
 from ...data.errors import UserError
 from ...data.trajectory import Tool
-from ..endpoint import BaseUrl, KeyVariable, read_key
+from ..endpoint import KeyVariable, check_url, read_key
 from ..environment import Session
 from ..errors import Outage, ToolError
 from ..tool import BoundTool
 from .settings import ToolSet, ToolSource
+
+_REFERENCE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 
 
 class McpServer(ToolSet):
@@ -29,8 +32,8 @@ class McpServer(ToolSet):
     """Starts a server that speaks over stdio. `python` means the interpreter that runs tooltune."""
     pass_env: list[KeyVariable] = Field(default_factory=list)
     """The variables that the command is given, beyond basic ones such as `PATH` and `HOME`."""
-    url: BaseUrl | None = None
-    """A server that speaks streamable HTTP."""
+    url: str | None = None
+    """A server that speaks streamable HTTP. Here and in `command`, write a key as `${NAME}`."""
     api_key_env: KeyVariable | None = None
     """The variable that holds the bearer token for `url`."""
     server: str | None = None
@@ -44,6 +47,16 @@ class McpServer(ToolSet):
     @classmethod
     def _split(cls, given: Any) -> Any:
         return shlex.split(given) if isinstance(given, str) else given
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        base, mark, query = url.partition("?")
+        if mark and not all(_REFERENCE.fullmatch(pair.partition("=")[2]) for pair in query.split("&")):
+            raise ValueError("is saved with the run, so write each value in its query as ${NAME}, a variable")
+        return check_url(base) + mark + query
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
@@ -60,8 +73,8 @@ class McpServer(ToolSet):
     def client(self) -> Client:
         if self.url:
             auth = BearerAuth(read_key(self.api_key_env)) if self.api_key_env else None
-            return Client(self.url, auth=auth, keep_open_on_network_error=True)
-        program, *arguments = self.command or []
+            return Client(_expanded(self.url), auth=auth, keep_open_on_network_error=True)
+        program, *arguments = map(_expanded, self.command or [])
         if missing := [name for name in self.pass_env if name not in os.environ]:
             raise UserError(f"{self.title} needs the environment variable {missing[0]}, which is not set.")
         program = sys.executable if program == "python" else program
@@ -150,7 +163,14 @@ class Connection:
             error = error.exceptions[0]
         if isinstance(error, TimeoutError):
             return f"no answer within {self._settings.timeout_seconds:g} s."
-        return str(error) or type(error).__name__
+        said = str(error) or type(error).__name__
+        for name in _REFERENCE.findall(self._settings.title):
+            said = said.replace(read_key(name), f"${{{name}}}")
+        return said
+
+
+def _expanded(text: str) -> str:
+    return _REFERENCE.sub(lambda found: read_key(found[1]), text)
 
 
 async def _hold(client: Client, ready: "asyncio.Future[Client]") -> None:

@@ -11,6 +11,7 @@ from ...data.errors import UserError, suggest
 from ...data.registry import register_lazy, resolve
 from ...data.settings import Settings
 from ..environment import SandboxNeed, Session
+from ..options import Options
 from ..parameters import construct
 from ..tool import BoundTool, ToolLike, bind
 
@@ -56,7 +57,7 @@ class ToolSettings(Settings):
 
     name: str
     """`python`, `mirothinker_python`, `linux`, `mcp`, `web`, `documents`, or a function as `file.py:function`."""
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: Options = Field(default_factory=dict)
     """The settings of a tool set."""
     exclude: list[str] = Field(default_factory=list)
     """Tools of the set that the model is not given."""

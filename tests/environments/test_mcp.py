@@ -10,7 +10,9 @@ import pytest
 
 from support.environments import build, call, play, play_each, results, serve
 from tooltune.data.errors import UserError
+from tooltune.data.settings import validate
 from tooltune.rollout.environment import Task
+from tooltune.rollout.environments.settings import EnvironmentSettings
 from tooltune.rollout.errors import Outage
 from tooltune.rollout.tools.mcp import Connection, McpServer
 
@@ -112,3 +114,31 @@ def test_the_token_is_sent_and_never_shown(monkeypatch):
 def test_a_server_that_cannot_start_stops_the_run(options, message):
     with pytest.raises(UserError, match=message):
         play_each(build(block(**options)), [])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"command": "server --api-key hunter2"},
+        {"command": ["server", "--token", "hunter2"]},
+        {"command": "server postgresql://me:hunter2@127.0.0.1/shop"},
+        {"url": "http://127.0.0.1/mcp?shopApiKey=hunter2"},
+        {"command": "server", "env": {"TICKETS_API_KEY": "hunter2"}},
+        {"url": "http://127.0.0.1/mcp", "headers": {"Authorization": "Bearer hunter2"}},
+    ],
+)
+def test_a_key_in_a_recipe_is_refused_without_being_shown(options):
+    with pytest.raises(UserError, match="holds a key or password") as refusal:
+        validate(EnvironmentSettings, block(**options), "recipe")
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_variable_stands_for_a_key_in_a_command_or_a_url(http_server, monkeypatch):
+    validate(EnvironmentSettings, block(command="server --api-key ${KEY} db://me:${KEY}@127.0.0.1"), "recipe")
+    monkeypatch.setenv("KEY", "mcp")
+    (episode,) = play_in_turn({"url": http_server.removesuffix("mcp") + "${KEY}?key=${KEY}"}, "work")
+    assert results(episode)[0].content == "2"
+    monkeypatch.setenv("KEY", "/hunter2")
+    with pytest.raises(UserError, match=r"\$\{KEY\}") as failure:
+        play_in_turn({"command": "${KEY}"}, "work")
+    assert "hunter2" not in str(failure.value)
