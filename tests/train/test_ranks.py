@@ -91,7 +91,8 @@ def launch(request, alone, serve, talker, tmp_path_factory):
 def test_two_ranks_give_the_adapter_of_one_process(launch, alone, name):
     assert [outcome[name] for outcome in launch.outcomes] == [alone.jobs[name]["max_steps"]] * 2
     ours, theirs = launch.folder / name, alone.folder / name
-    assert distance(ours / "adapter", theirs / "adapter") < 1e-5
+    # Which episodes share a sampling batch depends on timing, and that moves the rounding of GRPO's weights.
+    assert distance(ours / "adapter", theirs / "adapter") < (1e-4 if name == "grpo" else 1e-5)
     # AdamW would hide a gradient that is wrong by a factor.
     for metric in ("loss", "grad_norm", "eval_loss", "eval_success"):
         assert column(ours, metric) == pytest.approx(column(theirs, metric), rel=1e-3, abs=1e-6)

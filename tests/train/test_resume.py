@@ -42,7 +42,8 @@ def assert_finishes_as_unbroken(unbroken, folder):
     assert distance(folder / "sft/adapter", unbroken.folder / "sft/adapter") == 0
     for stage in STAGES:
         ours, theirs = folder / stage, unbroken.folder / stage
-        assert distance(ours / "adapter", theirs / "adapter") < 1e-5
+        # Which episodes share a sampling batch depends on timing, and that moves the rounding of GRPO's weights.
+        assert distance(ours / "adapter", theirs / "adapter") < (1e-4 if stage == "grpo" else 1e-5)
         assert [(row["step"], *row) for row in metrics(ours)] == [(row["step"], *row) for row in metrics(theirs)]
         for our_row, their_row in zip(metrics(ours), metrics(theirs), strict=True):
             kept = [name for name in their_row if not name.startswith("time/")]
