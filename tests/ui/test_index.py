@@ -108,6 +108,7 @@ def test_an_unfinished_index_says_so_and_goes_on(client, file, monkeypatch):
     monkeypatch.setattr("tooltune.ui.web.episodes.INDEXING_SECONDS", -1)
     assert get(client, "episodes", run="a")["indexed"] == 0
     monkeypatch.setattr("tooltune.ui.web.episodes.INDEXING_SECONDS", 0.02)
+    assert get(client, "episode", run="a", file=f"episodes/{file.name}", line=1500)["task_id"] == "t1499"
     assert episodes(client, "a")["total"] == 2000
 
 

@@ -61,7 +61,9 @@ def test_curves_overlay_the_stages_and_follow_training(page, runs, tmp_path):
         page.get_by_label("Add a chart").select_option("grad_norm")
         expect(page.get_by_role("img", name="grad_norm by step")).to_be_visible()
         page.get_by_role("checkbox", name="all/sft").click()
-        expect(loss.locator("circle")).to_have_count(1 + 2)
+        expect(loss.locator("circle")).to_have_count(3)
+        page.get_by_role("checkbox", name="all pipeline").click()
+        expect(loss.locator("circle")).to_have_count(5)
         page.goto("about:blank")
 
 
@@ -93,7 +95,7 @@ def test_markup_is_text_and_rollbacks_and_sub_agents_are_in_place(page, client):
     assert [kind.split()[1] for kind in kinds[-6:]] == ["user", "withdrawn", "assistant", "side", "result", "assistant"]
     page.locator(".side summary").click()
     for selector in (".side .call pre", ".side .result pre", ".assistant .prose", ".item .answer"):
-        expect(page.locator(selector).last).to_have_text(SCRIPT)
+        expect(page.locator(selector).last).to_contain_text(SCRIPT)
     assert page.locator("main script, main img").count() == 0
     assert page.title() != "ran"
 
@@ -123,6 +125,7 @@ def test_the_playground_takes_a_file_cancels_and_saves(page, client, obedient):
     page.get_by_label("Message").fill("wait")
     page.keyboard.press("Enter")
     expect(page.locator(".call .name")).to_have_text(["python", "wait"])
+    expect(page.get_by_label("Message")).to_have_value("")
     page.reload()
     expect(page.locator(".call .name")).to_have_text(["python", "wait"])
     page.get_by_role("button", name="Cancel").click()

@@ -58,10 +58,11 @@ class Conversation(BaseModel):
         last = trajectories[-1]
         messages, systems = list(last.messages), len(last.messages) - len(_spoken(last))
         for earlier in trajectories:
-            if _stop_reason(earlier) == StopReason.TRUNCATED:
-                # Trained on, a turn that was cut off would teach the model to stop there.
-                cut = systems + len(_spoken(earlier)) - 1
-                messages[cut] = replace(messages[cut], train=False)
+            # An answer that was cut off, or that ran into a limit, stays as context only.
+            if _stop_reason(earlier) != StopReason.FINISHED:
+                end = systems + len(_spoken(earlier))
+                start = end - len(earlier.messages) + earlier.metadata["opening_length"]
+                messages[start:end] = [replace(one, train=one.role != "assistant") for one in messages[start:end]]
         return Trajectory(messages, last.tools, last.variables, task_id=f"playground-{self.id}")
 
     def _remembered(self) -> list[Trajectory]:

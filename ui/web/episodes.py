@@ -1,7 +1,7 @@
 """Finding and reading episodes."""
 
 import sqlite3
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
@@ -110,10 +110,12 @@ def find_episodes(folder: RunsFolder, query: EpisodeQuery) -> Found:
 
 
 def read_episode(folder: RunsFolder, run: str, file: str, line: int) -> dict[str, Any]:
-    path = folder.run(run)
-    with open_index(folder, path, INDEXING_SECONDS) as index:
-        found = index.execute("SELECT position, source FROM episodes WHERE file = ? AND line = ?", [file, line])
-        position, source = found.fetchone() or (None, None)
+    path, position, source, pending = folder.run(run), None, None, True
+    while position is None and pending:
+        with open_index(folder, path, INDEXING_SECONDS) as index:
+            found = index.execute("SELECT position, source FROM episodes WHERE file = ? AND line = ?", [file, line])
+            position, source = found.fetchone() or (None, None)
+            pending = index.execute("SELECT total(pending) FROM files WHERE name = ?", [file]).fetchone()[0]
     if position is not None:
         with (path / file).open("rb") as stream:
             stream.seek(position)
@@ -131,7 +133,7 @@ def _match_text(index: sqlite3.Connection, text: str) -> None:
 
 
 def _listed(row: sqlite3.Row) -> Listed:
-    return Listed(**dict(row) | {"success": None if row["success"] is None else bool(row["success"])})
+    return replace(Listed(*row), success=None if row["success"] is None else bool(row["success"]))
 
 
 def _choices(index: sqlite3.Connection) -> dict[str, list[str]]:

@@ -5,9 +5,11 @@ import os
 import re
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from threading import Lock
 from typing import Any, BinaryIO
 
 from ...data.errors import UserError
@@ -30,6 +32,8 @@ CREATE INDEX IF NOT EXISTS by_step ON episodes (step);
 CREATE INDEX IF NOT EXISTS by_facet ON episodes (source, stop_reason, tools);
 CREATE VIRTUAL TABLE IF NOT EXISTS texts USING fts5(text, content='', columnsize=0, tokenize='trigram');
 """
+# SQLite's own waiting polls, so a request could miss every gap between those that are indexing.
+_turns: defaultdict[Path, Lock] = defaultdict(Lock)
 _TAIL_BYTES = 4096
 _UNREAD = {"position": 0, "lines": 0, "unreadable": 0}
 
@@ -41,7 +45,7 @@ def open_index(folder: RunsFolder, run: Path, seconds: float) -> Iterator[sqlite
     home.mkdir(parents=True, exist_ok=True, mode=0o700)
     file = home / f"{hashlib.sha256(_SCHEMA.encode() + bytes(run)).hexdigest()[:24]}.sqlite"
     try:
-        with closing(sqlite3.connect(file, timeout=60, isolation_level=None)) as database:
+        with _turns[file], closing(sqlite3.connect(file, timeout=60, isolation_level=None)) as database:
             database.row_factory = sqlite3.Row
             database.executescript(f"PRAGMA synchronous = OFF; {_SCHEMA}")
             database.execute("BEGIN IMMEDIATE")

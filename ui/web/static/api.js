@@ -75,7 +75,7 @@ export function keepFresh(refresh, leaving, delay = 2000) {
     if (!signal.aborted && next < Infinity) timer = setTimeout(() => signal.aborted || whenVisible(run), next);
   }
   run();
-  return run;
+  return () => void run();
 }
 
 function whenVisible(action) {

@@ -10,7 +10,10 @@ export function select(label, options, value, onchange) {
 export function setOptions(element, options, value) {
   const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
   if (value && !pairs.some(([one]) => one === value)) pairs.push([value, value]);
-  return fill(element, pairs.map(([one, label]) => h("option", { value: one, selected: one === (value ?? "") }, label)));
+  return fill(
+    element,
+    pairs.map(([one, label]) => h("option", { value: one, selected: one === (value ?? "") }, label)),
+  );
 }
 
 export const field = (label, ...controls) => h("div.field", h("span", label), h("div.row", controls));

@@ -1,7 +1,10 @@
 export function number(value) {
   if (typeof value !== "number") return value ?? "–";
   if (value !== 0 && Math.abs(value) < 1e-3) return value.toExponential(1);
-  return value.toLocaleString("en", Math.abs(value) < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });
+  return value.toLocaleString(
+    "en",
+    Math.abs(value) < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 },
+  );
 }
 
 export const signed = (value) => (value > 0 ? "+" : "") + number(value);

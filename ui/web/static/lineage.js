@@ -1,7 +1,8 @@
 // The runs that led to `run`, oldest first, and then itself.
 export function lineage(runs, run) {
   const chain = [];
-  for (let one = run; one && !chain.includes(one); one = runs.find((other) => other.id === one.continues)) chain.unshift(one);
+  for (let one = run; one && !chain.includes(one); one = runs.find((other) => other.id === one.continues))
+    chain.unshift(one);
   return chain;
 }
 

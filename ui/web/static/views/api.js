@@ -12,8 +12,11 @@ export default async function (main, _, leaving) {
     h("h2", tag),
     members.map((operation) => entry(operation, schema.components.schemas)),
   ]);
-  const download = h("a", { href: "api/openapi.json" }, "openapi.json");
-  const about = note("All that this page does, it does through these calls. The schema is at ", download, ".");
+  const about = note(
+    "All that this page does, it does through these calls. The schema is at ",
+    h("code", "/api/openapi.json"),
+    ".",
+  );
   fill(main, h("div.reference", h("div.stack.narrow", h("h1", "REST API"), about, sections)));
 }
 
@@ -42,12 +45,25 @@ function entry(operation, schemas) {
 
 function table(title, fields, marksRequired = false) {
   const row = ({ name, schema, required }) =>
-    h("tr", h("td", h("code", name)), h("td.note", typeOf(schema), marksRequired && required && ", required"), h("td", described(schema.description)));
+    h(
+      "tr",
+      h("td", h("code", name)),
+      h("td.note", typeOf(schema), marksRequired && required && ", required"),
+      h("td", described(schema.description)),
+    );
   return fields.length ? h("div", h("h3", title), h("table", h("tbody", fields.map(row)))) : null;
 }
 
 function typeOf(schema) {
-  if (schema.anyOf) return schema.anyOf.filter((one) => one.type !== "null").map(typeOf).join(" or ");
+  if (schema.anyOf)
+    return schema.anyOf
+      .filter((one) => one.type !== "null")
+      .map(typeOf)
+      .join(" or ");
   if (schema.type === "array") return `list of ${typeOf(schema.items ?? {})}`;
-  return schema.enum?.join(", ") ?? schema.$ref?.split("/").at(-1) ?? (schema.contentMediaType ? "file" : (schema.type ?? "any"));
+  return (
+    schema.enum?.join(", ") ??
+    schema.$ref?.split("/").at(-1) ??
+    (schema.contentMediaType ? "file" : (schema.type ?? "any"))
+  );
 }

@@ -6,7 +6,12 @@ export function composer(submit, cancel) {
   const attach = (added) => {
     files = [...new Map([...files, ...added].map((file) => [file.name, file])).values()];
     const remove = (file) => () => ((files = files.filter((other) => other !== file)), attach([]));
-    fill(chips, files.map((file) => h("button.chip", { type: "button", title: "Remove", onclick: remove(file) }, file.name, " ×")));
+    fill(
+      chips,
+      files.map((file) =>
+        h("button.chip", { type: "button", title: "Remove", onclick: remove(file) }, file.name, " ×"),
+      ),
+    );
     picker.value = "";
   };
   const onkeydown = (event) => {
@@ -31,14 +36,24 @@ export function composer(submit, cancel) {
     event.preventDefault();
     attach(event.dataTransfer.files);
   };
-  const input = h("textarea", { rows: 2, "aria-label": "Message", placeholder: "Enter sends. Shift+Enter starts a new line.", onkeydown });
+  const input = h("textarea", {
+    rows: 2,
+    "aria-label": "Message",
+    placeholder: "Enter sends. Shift+Enter starts a new line.",
+    onkeydown,
+  });
   const picker = h("input", { type: "file", multiple: true, hidden: true, onchange: () => attach(picker.files) });
   const chips = h("div.row.grow");
   const sendButton = h("button.primary", "Send");
   const cancelButton = h("button", { type: "button", hidden: true, onclick: cancel }, "Cancel");
   const attachButton = h("button", { type: "button", onclick: () => picker.click() }, "Attach files");
   const buttons = h("div.row", attachButton, picker, chips, cancelButton, sendButton);
-  const element = h("form.composer", { onsubmit, ondrop, ondragover: (event) => event.preventDefault() }, input, buttons);
+  const element = h(
+    "form.composer",
+    { onsubmit, ondrop, ondragover: (event) => event.preventDefault() },
+    input,
+    buttons,
+  );
   const setBusy = (busy) => ([sendButton.hidden, cancelButton.hidden] = [busy, !busy]);
   return { element, setBusy };
 }

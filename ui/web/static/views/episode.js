@@ -7,11 +7,16 @@ import { count, number, signed, text, words } from "../format.js";
 import { lineage, runName } from "../lineage.js";
 import { remember } from "../route.js";
 
-const TABS = [["", "Conversation"], ["group", "Group"], ["task", "Before and after"]];
+const TABS = [
+  ["", "Conversation"],
+  ["group", "Group"],
+  ["task", "Before and after"],
+];
 const LARGEST_GROUP = 64;
 
 export function verdict({ success, reward }) {
-  if (success === true || success === false) return badge(`${success ? "✓" : "✗"} ${number(reward)}`, success ? "good" : "bad");
+  if (success === true || success === false)
+    return badge(`${success ? "✓" : "✗"} ${number(reward)}`, success ? "good" : "bad");
   return badge(typeof reward === "number" ? number(reward) : "not graded");
 }
 
@@ -21,10 +26,19 @@ export function episodeReader(reader, runs, state, leaving) {
     if (!state.file) return Infinity;
     const row = await get("episode", { run: state.run, file: state.file, line: state.line }, signal);
     const draw = { group, task: beforeAndAfter }[state.tab] ?? alone;
-    const body = await draw(row, runs.find((run) => run.id === state.run), runs, signal);
+    const body = await draw(
+      row,
+      runs.find((run) => run.id === state.run),
+      runs,
+      signal,
+    );
     const place = `${row.source}${row.step === undefined ? "" : `, step ${row.step}`} · ${state.file}, line ${state.line}`;
     const choose = (tab) => (remember(state, { tab }), read());
-    fill(reader, h("header", h("div", h("h1", text(row.task_id ?? "Episode")), note(place)), tabs(TABS, state.tab ?? "", choose)), body);
+    fill(
+      reader,
+      h("header", h("div", h("h1", text(row.task_id ?? "Episode")), note(place)), tabs(TABS, state.tab ?? "", choose)),
+      body,
+    );
     reader.parentElement.scrollTop = 0;
     return Infinity;
   }, leaving);
@@ -41,7 +55,13 @@ function alone(row) {
     ["turns", "completion_tokens", "seconds"].map((name) => name in row && figure(words(name), number(row[name]))),
   ];
   const expected = row.expected && note("Expected: ", h("code", text(row.expected)));
-  return h("div.stack.narrow", h("div.figures", figures), row.outage && warning(text(row.outage)), conversation(row), expected);
+  return h(
+    "div.stack.narrow",
+    h("div.figures", figures),
+    row.outage && warning(text(row.outage)),
+    conversation(row),
+    expected,
+  );
 }
 
 async function listAll(parameters, signal) {
@@ -57,7 +77,14 @@ const request = (row) => row.messages.slice(0, opening(row)).findLast((one) => o
 
 async function group(row, run, _, signal) {
   const step = { min_step: row.step, max_step: row.step };
-  const asked = { run: run.id, source: row.source, task: row.task_id, ...step, order: "highest_reward", limit: LARGEST_GROUP };
+  const asked = {
+    run: run.id,
+    source: row.source,
+    task: row.task_id,
+    ...step,
+    order: "highest_reward",
+    limit: LARGEST_GROUP,
+  };
   const found = await listAll(asked, signal);
   const rows = await Promise.all(found.episodes.map((episode) => rowOf(run, episode, signal)));
   const largest = Math.max(...rows.map((one) => Math.abs(one.advantage ?? 0)));
@@ -100,7 +127,10 @@ async function beforeAndAfter(row, run, runs, signal) {
   }
   const moment = (one) => `${runName(one.run)} · ${one.source}${one.step === null ? "" : ` · step ${one.step}`}`;
   if (new Set(attempts.map(moment)).size < 2) {
-    return empty("This task was played at one point only", "Held-out tasks are played after each stage, and with eval_on_start or eval_steps within it.");
+    return empty(
+      "This task was played at one point only",
+      "Held-out tasks are played after each stage, and with eval_on_start or eval_steps within it.",
+    );
   }
   const label = (one) => `${moment(one)}${one.sample ? ` · sample ${one.sample}` : ""} · reward ${number(one.reward)}`;
   const options = attempts.map((one, index) => [String(index), label(one)]);
@@ -112,7 +142,12 @@ async function beforeAndAfter(row, run, runs, signal) {
       fill(body, conversation(shown));
     };
     await show(first);
-    return h("article.card.attempt", h("header", h("h2", title), head), select(title, options, String(first), show), body);
+    return h(
+      "article.card.attempt",
+      h("header", h("h2", title), head),
+      select(title, options, String(first), show),
+      body,
+    );
   };
   const last = attempts.findIndex((one) => moment(one) === moment(attempts.at(-1)));
   return h("div.columns", await Promise.all([column("Before", 0), column("After", last)]));

@@ -6,14 +6,35 @@ import { newest, runName } from "../lineage.js";
 import { link, remember } from "../route.js";
 import { episodeReader, verdict } from "./episode.js";
 
-const FILTERS = ["source", "task", "min_step", "max_step", "min_reward", "max_reward", "success", "stop_reason", "tool", "text"];
+const FILTERS = [
+  "source",
+  "task",
+  "min_step",
+  "max_step",
+  "min_reward",
+  "max_reward",
+  "success",
+  "stop_reason",
+  "tool",
+  "text",
+];
 const ORDERS = ["latest", "earliest", "highest_reward", "lowest_reward", "longest"];
 
 export default async function (main, state, leaving) {
   const runs = await get("runs", {}, leaving);
   const played = runs.filter((run) => run.has_episodes);
   if (!played.length) {
-    fill(main, empty("No episodes yet", "GRPO, held-out evaluation, ", h("code", "tooltune rollout"), " and ", h("code", "tooltune eval run"), " write them."));
+    fill(
+      main,
+      empty(
+        "No episodes yet",
+        "GRPO, held-out evaluation, ",
+        h("code", "tooltune rollout"),
+        " and ",
+        h("code", "tooltune eval run"),
+        " write them.",
+      ),
+    );
     return;
   }
   remember(state, { run: state.run ?? newest(played).id });
@@ -21,8 +42,10 @@ export default async function (main, state, leaving) {
   element.classList.toggle("reading", Boolean(state.file));
   const read = episodeReader(reader, runs, state, leaving);
   const open = (episode) => (remember(state, { file: episode.file, line: episode.line }), read());
-  const change = (changes) => {
-    remember(state, { offset: null, ...changes });
+  let changes = 0;
+  const change = (changed) => {
+    changes += 1;
+    remember(state, { offset: null, file: null, line: null, ...changed });
     element.classList.remove("reading");
     list.scrollTop = 0;
     refresh();
@@ -32,14 +55,24 @@ export default async function (main, state, leaving) {
 
   const drawList = whenChanged((found, offset) => {
     const item = (episode) => entry(episode, episode.file === state.file && episode.line === Number(state.line), open);
-    const none = found.indexed === 1 && !found.total && empty("No episode matches", h("a", { href: link("episodes", { run: state.run }) }, "Clear the filters"));
-    fill(list, totals(found), none, found.episodes.map(item), pager(offset, found.total, (to) => change({ offset: to })));
+    const none =
+      found.indexed === 1 &&
+      !found.total &&
+      empty("No episode matches", h("a", { href: link("episodes", { run: state.run }) }, "Clear the filters"));
+    fill(
+      list,
+      totals(found),
+      none,
+      found.episodes.map(item),
+      pager(offset, found.total, (to) => change({ offset: to })),
+    );
   });
   const refresh = keepFresh(async (signal) => {
     const asked = Object.fromEntries(["run", "order", "offset", ...FILTERS].map((key) => [key, state[key]]));
     const found = await get("episodes", { ...asked, limit: PAGE }, signal);
     if (!state.file && found.episodes.length) open(found.episodes[0]);
-    drawList(found, Number(state.offset ?? 0));
+    if (!state.file) fill(reader);
+    drawList(found, Number(state.offset ?? 0), changes);
     drawChoices(found.choices);
     return found.indexed < 1 ? 10 : 3000;
   }, leaving);
@@ -59,22 +92,49 @@ function filterBar(runs, state, change) {
     input(`min_${name}`, `Lowest ${name}`, { type: "number", placeholder: "from", ...limits }),
     input(`max_${name}`, `Highest ${name}`, { type: "number", placeholder: "to", ...limits }),
   ];
-  const selects = { source: choice("source", "Source"), stop_reason: choice("stop_reason", "Stop reason"), tool: choice("tool", "Tool") };
+  const selects = {
+    source: choice("source", "Source"),
+    stop_reason: choice("stop_reason", "Stop reason"),
+    tool: choice("tool", "Tool"),
+  };
   const switchRun = (run) => (location.hash = link("episodes", { run }));
   const bar = h(
     "div.filters",
-    field("Run", select("Run", runs.map((run) => [run.id, runName(run)]), state.run, switchRun)),
+    field(
+      "Run",
+      select(
+        "Run",
+        runs.map((run) => [run.id, runName(run)]),
+        state.run,
+        switchRun,
+      ),
+    ),
     field("Source", selects.source),
     field("Step", between("step", { min: 0 })),
     field("Reward", between("reward", { step: "any" })),
-    field("Outcome", choice("success", "Outcome", [["", "any"], ["true", "passed"], ["false", "failed"]])),
+    field(
+      "Outcome",
+      choice("success", "Outcome", [
+        ["", "any"],
+        ["true", "passed"],
+        ["false", "failed"],
+      ]),
+    ),
     field("Stop reason", selects.stop_reason),
     field("Tool", selects.tool),
-    field("Order", choice("order", "Order", ORDERS.map((order) => [order, words(order)]))),
+    field(
+      "Order",
+      choice(
+        "order",
+        "Order",
+        ORDERS.map((order) => [order, words(order)]),
+      ),
+    ),
     field("Text", input("text", "Text", { type: "search", minlength: 3, placeholder: "Three characters or more" })),
   );
   const drawChoices = whenChanged((choices) => {
-    for (const [key, element] of Object.entries(selects)) setOptions(element, [["", "any"], ...choices[key]], state[key]);
+    for (const [key, element] of Object.entries(selects))
+      setOptions(element, [["", "any"], ...choices[key]], state[key]);
   });
   return { bar, drawChoices };
 }
@@ -88,8 +148,14 @@ function totals(found) {
   return h(
     "div.totals",
     note(h("b", count(found.total, "episode")), figures),
-    found.indexed < 1 && [note(`Indexing: ${Math.floor(found.indexed * 100)}% so far`), h("progress", { value: found.indexed })],
-    unreadable.length > 0 && warning(`Not readable as episodes: ${unreadable.slice(0, 3).join(", ")}${unreadable.length > 3 ? ", and more" : ""}.`),
+    found.indexed < 1 && [
+      note(`Indexing: ${Math.floor(found.indexed * 100)}% so far`),
+      h("progress", { value: found.indexed }),
+    ],
+    unreadable.length > 0 &&
+      warning(
+        `Not readable as episodes: ${unreadable.slice(0, 3).join(", ")}${unreadable.length > 3 ? ", and more" : ""}.`,
+      ),
   );
 }
 

@@ -16,7 +16,14 @@ export default async function (main, state, leaving) {
   const choice = { agent: agents.at(-1)?.id, adapter: null };
   const box = composer(submit, () => send("POST", `${path()}/cancel`));
   const pane = h("section.chat", head, thread, box.element);
-  fill(main, h("div.split.playground", h("aside", h("a.button", { href: link("playground", { new: Date.now() }) }, "New conversation"), list), pane));
+  fill(
+    main,
+    h(
+      "div.split.playground",
+      h("aside", h("a.button", { href: link("playground", { new: Date.now() }) }, "New conversation"), list),
+      pane,
+    ),
+  );
 
   async function submit(form) {
     report(null);
@@ -39,7 +46,10 @@ export default async function (main, state, leaving) {
     await showList(signal);
     if (!state.id) {
       fill(head, agents.length > 0 && pickers(agents, choice));
-      fill(thread, agents.length ? empty("Give the agent a task", "It has the tools and the harness of its recipe.") : noAgents());
+      fill(
+        thread,
+        agents.length ? empty("Give the agent a task", "It has the tools and the harness of its recipe.") : noAgents(),
+      );
       box.element.hidden = !agents.length;
       return Infinity;
     }
@@ -54,7 +64,12 @@ export default async function (main, state, leaving) {
   }, leaving);
 }
 
-const noAgents = () => empty("No agent to talk to", "Train one, or name one when you start the page: ", h("code", "tooltune ui --agent recipe.yaml"));
+const noAgents = () =>
+  empty(
+    "No agent to talk to",
+    "Train one, or name one when you start the page: ",
+    h("code", "tooltune ui --agent recipe.yaml"),
+  );
 
 function pickers(agents, choice) {
   const adapters = select("Adapter", [], "", (adapter) => (choice.adapter = adapter || null));
@@ -66,7 +81,19 @@ function pickers(agents, choice) {
     fill(about, `${agent.model}, ${agent.dialect} dialect`);
   };
   pick(choice.agent);
-  return [field("Agent", select("Agent", agents.map((agent) => agent.id), choice.agent, pick)), field("Adapter", adapters), about];
+  return [
+    field(
+      "Agent",
+      select(
+        "Agent",
+        agents.map((agent) => agent.id),
+        choice.agent,
+        pick,
+      ),
+    ),
+    field("Adapter", adapters),
+    about,
+  ];
 }
 
 function heading(held, path) {
@@ -79,7 +106,11 @@ function heading(held, path) {
   };
   const canSave = !held.playing && held.exchanges.findLast((one) => one.remembered)?.outcome === "finished";
   return [
-    h("div.row.grow", h("h1", held.agent), held.adapter && badge(held.adapter === "none" ? "base model" : held.adapter)),
+    h(
+      "div.row.grow",
+      h("h1", held.agent),
+      held.adapter && badge(held.adapter === "none" ? "base model" : held.adapter),
+    ),
     h("button", { onclick: save, disabled: !canSave }, "Save as trajectory"),
     h("button", { onclick: remove, disabled: held.playing }, "Delete"),
     saved,
@@ -88,7 +119,13 @@ function heading(held, path) {
 
 function request({ text, files }) {
   const element = message({ role: "user", content: text });
-  if (files.length) element.append(h("div.row", files.map((name) => badge(name))));
+  if (files.length)
+    element.append(
+      h(
+        "div.row",
+        files.map((name) => badge(name)),
+      ),
+    );
   return element;
 }
 
