@@ -17,11 +17,12 @@ from random import Random
 from types import SimpleNamespace
 from typing import Any
 
+from tooltune.data.conversion import write_rows
 from tooltune.data.files import read_rows
 from tooltune.eval.benchmark import BenchmarkOptions
 from tooltune.eval.bfcl import Bfcl
 from tooltune.eval.predictions import score_predictions
-from tooltune.eval.results import rows_of, write_rows
+from tooltune.eval.results import rows_of
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.bfcl_calls import reference_calls

@@ -35,10 +35,6 @@ class Row:
     """Its place among the file's rows, from 1. Blank lines are not rows."""
     data: dict[str, Any]
 
-    @property
-    def place(self) -> str:
-        return f"{self.file}, row {self.number}"
-
 
 class RowError(UserError):
     def __init__(self, file: str, number: int, cause: str) -> None:
@@ -93,12 +89,18 @@ def read_tools(path: str | Path) -> list[Tool]:
     tools = []
     for row in read_rows(path):
         try:
-            tools += tools_from_openai(row.data.get("tools") or row.data.get("functions") or [row.data])
+            tools += [tool for tool in tools_from_openai(_listed_tools(row.data)) if tool not in tools]
         except UserError as error:
             raise RowError(row.file, row.number, str(error)) from None
     if not tools:
         raise UserError(f"{path} holds no tools.")
     return tools
+
+
+def _listed_tools(given: dict[str, Any]) -> Any:
+    if isinstance(given.get("result"), dict):  # an MCP server's whole reply to tools/list
+        given = given["result"]
+    return next(filter(None, map(given.get, ("tools", "functions", "functionDeclarations"))), [given])
 
 
 def _suffix(file: Path) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..data.conversion import write_rows
 from ..data.errors import UserError
 from ..data.files import Row, RowError, read_rows
 from ..data.openai_format import call_from_openai
@@ -20,7 +21,7 @@ from ..rollout.episode_files import episode_file
 from ..rollout.errors import Outage
 from .benchmark import Benchmark
 from .failures import Failure
-from .results import Result, conclude, describe, graded_row, write_rows
+from .results import Result, conclude, describe, graded_row
 from .summary import COSTS
 
 

@@ -8,10 +8,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..data.conversion import write_rows
 from ..data.values import text_of
 from ..rollout.environment import Environment, Task
 from ..rollout.episode import Episode
-from ..rollout.episode_files import RowWriter, read_episodes, read_rows
+from ..rollout.episode_files import read_episodes, read_rows
 from ..rollout.rewards.answers import final_answer
 from .benchmark import Benchmark
 from .failures import classify
@@ -92,12 +93,6 @@ def conclude(
             notes.append(f"The leaderboard takes {folder / 'submission.jsonl'}.")
         (folder / "summary.json").write_text(json.dumps(result.to_json(), indent=2), encoding="utf-8")
     return result
-
-
-def write_rows(file: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with RowWriter(file, replace=True) as writer:
-        for row in rows:
-            writer.write(row)
 
 
 def _notes(summary: Summary, outcomes: list[Outcome]) -> list[str]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
-from uuid import uuid4
 
 from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from ..data.conversion import write_rows
 from ..data.errors import UserError
 from .environment import Environment, Task
 from .episode import Episode
@@ -136,20 +136,12 @@ async def run_job(
 
 def write_verified(folder: Path, shard: Shard) -> int:
     """Copy a shard's episodes that are fit to imitate into `verified/`, and count them."""
-    source, count = episode_file(folder, shard.name), 0
+    source = episode_file(folder, shard.name)
     if not source.exists():
         return 0
-    draft = folder / f".verified-{uuid4().hex}"
-    with RowWriter(draft) as writer:
-        for row in read_rows(source):
-            if row.get("success") and not row.get("malformed_calls") and row.get("stop_reason") != "truncated":
-                writer.write(row)
-                count += 1
-    (folder / "verified").mkdir(exist_ok=True)
-    if count:
-        draft.replace(folder / "verified" / source.name)
-    draft.unlink(missing_ok=True)
-    return count
+    passed = (row for row in read_rows(source) if row.get("success"))
+    whole = (row for row in passed if not row.get("malformed_calls") and row.get("stop_reason") != "truncated")
+    return write_rows(folder / "verified" / source.name, whole)
 
 
 def _index(tasks: Sequence[Task]) -> dict[str, Task]:

@@ -112,7 +112,8 @@ def test_a_missing_file_is_not_looked_for_on_the_hub():
 
 def test_tool_files(tmp_path):
     tool = tool_to_openai(WEATHER)
-    for content in ([tool], {"tools": [tool]}, tool["function"]):
+    wrapped = {"tools": [tool]}, {"id": 1, "result": {"tools": [tool]}}, [{"functionDeclarations": [tool["function"]]}]
+    for content in ([tool], [tool, tool], tool["function"], *wrapped):
         assert read_tools(saved(tmp_path / "tools.json", json.dumps(content, indent=1))) == [WEATHER]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.evaluation import eval_text, read_lines, score, write_lines
+from support.evaluation import eval_json, eval_text, read_lines, score, write_lines
 from tooltune.data.errors import UserError
 from tooltune.eval.benchmark import BenchmarkOptions
 from tooltune.eval.catalogue import BUILT_IN, open_benchmark
@@ -175,3 +175,17 @@ def test_the_manuals_own_benchmark(tmp_path):
     data.write_text("Country,Capital,Continent\nPeru,Lima,America\nSwitzerland,Bern,Europe\n")
     result = score(tmp_path, f"{tmp_path}/capitals.py:CAPITALS", data, {0: "Lima", 1: "Zurich"})
     assert {name: group["accuracy"] for name, group in result["groups"].items()} == {"America": 1, "Europe": 0}
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_questions_and_predictions_as_a_spreadsheet_saves_them(tmp_path, separator):
+    files = {
+        "data": "Problem|Answer\r\nPeru?|Lima\r\nChad?|N'Djamena\r\n",
+        "predictions": "ID|Prediction\r\n0|Lima\r\n1|Rome",
+    }
+    options = []
+    for name, text in files.items():
+        (tmp_path / f"{name}.csv").write_bytes(text.replace("|", separator).encode("utf-8-sig"))
+        options += [f"--{name}", tmp_path / f"{name}.csv"]
+    result = eval_json("score", "--benchmark", "simpleqa", *options)
+    assert (result["total"], result["correct"]) == (2, 1)
