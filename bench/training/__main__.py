@@ -111,7 +111,7 @@ def main(
     systems: Words = ("tooltune", "unshared", "trl", "swift"),
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     rows: int = 16,
-    max_length: int = 2560,
+    max_length: int = 8192,
     rank: int = 16,
     repeats: int = 3,
     corpus: Annotated[Path, cyclopts.Parameter(env_var="TOOLTUNE_CORPUS")],

@@ -22,7 +22,7 @@ from tooltune.rollout.tool import ToolLike, bind
 from .job import GROUPS, TOOL_TURNS, TURN_TOKENS
 
 TAU = "tau_bench/gpt-4o-airline.json"
-FILES = {"drone": "openai/drone_training.jsonl", "tau": TAU, "glaive": "llamafactory/glaive_toolcall_en_demo.json"}
+FILES = {"drone": "openai/drone_training.jsonl", "glaive": "llamafactory/glaive_toolcall_en_demo.json"}
 NAMES = ("drone", "tau", "mirorl", "glaive", "dpo", "grpo")
 PROMPT_TOKENS = 1000
 
@@ -74,10 +74,14 @@ def _trimmed(trajectory: Trajectory, chat: ChatFormat, max_length: int) -> Traje
 
 
 def _pairs(corpus: Path, chat: ChatFormat, max_length: int) -> Iterator[PreferencePair]:
-    for pair in make_pairs(read_trajectories(str(corpus / TAU))):
+    for pair in make_pairs(_tau(corpus)):
         chosen, rejected = (_trimmed(side, chat, max_length) for side in (pair.chosen, pair.rejected))
         if chosen and rejected and all(map(chat.segments, compared_sides(PreferencePair(chosen, rejected)))):
             yield PreferencePair(chosen, rejected)
+
+
+def _tau(corpus: Path) -> Iterator[Trajectory]:
+    return read_trajectories(str(corpus / TAU), str(corpus / "tau_bench/airline_tools.json"))
 
 
 def _mirorl(corpus: Path) -> Iterator[Trajectory]:
@@ -95,7 +99,7 @@ def _long(corpus: Path) -> Iterator[Trajectory]:
         yield Trajectory([rows[start].messages[0], *joined])
 
 
-MADE = {"mirorl": _mirorl, "long": _long}
+MADE = {"tau": _tau, "mirorl": _mirorl, "long": _long}
 
 
 def look_up() -> str:
