@@ -19,6 +19,8 @@ TOKENS_PER_STEP = 1024
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
+    draft: list[int] = field(default_factory=list)
+    """Guesses at what follows `tokens`."""
     path: CachedPath = field(default_factory=CachedPath)
     stock_cache: dict[str, Any] = field(default_factory=dict)
 
@@ -39,23 +41,25 @@ class SharedDecoder:
         self._cache.clear()
         self._view: Any = None
 
-    def step(self, sequences: list[Sequence]) -> tuple[dict[Sequence, int], Tensor]:
-        """Logits, and the row of them for each sequence that has been read to its end. Earlier ones go first."""
+    def step(self, sequences: list[Sequence]) -> tuple[dict[Sequence, list[int]], Tensor]:
+        """Logits, and for each sequence read to its end the rows after its last token and after each guess."""
         if self._view is None:
             self._view = snapshot(self._model)
         self._cache.begin_step()
         chunks: list[Chunk] = []
         ids: list[int] = []
-        rows: dict[Sequence, int] = {}
+        rows: dict[Sequence, list[int]] = {}
         last_slots: dict[int, int] = {}
         for sequence in sequences:
-            count = self._cache.extend(sequence.path, sequence.tokens, max(0, TOKENS_PER_STEP - len(ids)))
-            slots = sequence.path.slots
+            tokens, path = sequence.tokens + sequence.draft, sequence.path
+            # The newest token was drawn, so it may not be the one that was guessed in its place.
+            path.slots = path.slots[: len(sequence.tokens) - 1]
+            count = self._cache.extend(path, tokens, max(0, TOKENS_PER_STEP - len(ids)))
             if count:
-                chunks.append(Chunk(slots, count, len(ids)))
-                ids += sequence.tokens[len(slots) - count : len(slots)]
-            if len(slots) == len(sequence.tokens):
-                rows[sequence] = last_slots.setdefault(int(slots[-1]), len(last_slots))
+                chunks.append(Chunk(path.slots, count, len(ids)))
+                ids += tokens[len(path.slots) - count : len(path.slots)]
+            if predicting := path.slots[len(sequence.tokens) - 1 :].tolist():
+                rows[sequence] = [last_slots.setdefault(slot, len(last_slots)) for slot in predicting]
         if chunks:
             device = self._model.device
             plan = CacheAttention(self._cache, chunks, device)
@@ -80,11 +84,11 @@ class StockDecoder:
     def refresh(self) -> None:
         self._view: Any = snapshot(self._model)
 
-    def step(self, sequences: list[Sequence]) -> tuple[dict[Sequence, int], Tensor]:
+    def step(self, sequences: list[Sequence]) -> tuple[dict[Sequence, list[int]], Tensor]:
         # A few at a time, since each holds a whole cache.
         running = sequences[:8]
         logits = torch.stack([self._next_logits(sequence) for sequence in running])
-        return {sequence: row for row, sequence in enumerate(running)}, logits
+        return {sequence: [row] for row, sequence in enumerate(running)}, logits
 
     def _next_logits(self, sequence: Sequence) -> Tensor:
         state = sequence.stock_cache

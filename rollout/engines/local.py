@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -25,9 +26,14 @@ from ..settings import PlaySettings
 from ..token_policy import TokenPolicy
 from . import decoders
 from .base import Completion, Engine, Sampling
+from .drafts import Drafter
 from .sampler import Draw, sample
 
 logger = logging.getLogger(__name__)
+
+# Guesses fill a batch up to this many tokens. Beyond it they would cost as much as the passes that they save.
+DRAFTED_BATCH = 64
+LONGEST_DRAFT = 12
 
 
 @dataclass(eq=False)
@@ -39,6 +45,13 @@ class _Request:
     result: asyncio.Future[Completion]
     on_token: Callable[[int], None] | None
     logprobs: list[float] = field(default_factory=list)
+    uniforms: list[float] = field(default_factory=list)
+
+    def uniform(self, ahead: int) -> float:
+        """Each position has its own random number, so guessing ahead does not change what is drawn."""
+        while len(self.uniforms) <= len(self.logprobs) + ahead:
+            self.uniforms.append(self.random.random())
+        return self.uniforms[len(self.logprobs) + ahead]
 
 
 class LocalEngine(Engine):
@@ -52,6 +65,7 @@ class LocalEngine(Engine):
         self._vocabulary = config.vocab_size
         self._policy_version = 0
         self._requests: list[_Request] = []
+        self._drafter = Drafter()
         self._pump: asyncio.Task[None] | None = None
         # The model runs off the event loop, so that tools and clients are served meanwhile.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
@@ -101,12 +115,21 @@ class LocalEngine(Engine):
                 for request in batch:
                     _fail(request, error)
                 continue
-            for request, (token, logprob) in drawn:
-                if not request.result.done():
-                    self._advance(request, token, logprob)
+            for request, tokens in drawn:
+                for (token, logprob), guess in zip(tokens, [*request.sequence.draft, None], strict=False):
+                    if not request.result.done():
+                        self._advance(request, token, logprob)
+                    if token != guess:
+                        break
 
     @torch.inference_mode()
-    def _step(self, batch: list[_Request]) -> list[tuple[_Request, tuple[int, float]]]:
+    def _step(self, batch: list[_Request]) -> list[tuple[_Request, list[tuple[int, float]]]]:
+        """For each request that is ready, a draw after its last token and after each guess."""
+        for request in batch:
+            room = min(LONGEST_DRAFT, DRAFTED_BATCH // len(batch) - 1)
+            # The penalty would have to see the guesses.
+            limit = room if request.sampling.repetition_penalty == 1 else 0
+            request.sequence.draft = self._drafter.guess(request.sequence.tokens, limit)
         try:
             rows, logits = self._decoder.step([request.sequence for request in batch])
         except Exception:
@@ -115,14 +138,17 @@ class LocalEngine(Engine):
             raise
         ready = [request for request in batch if request.sequence in rows]
         draws = [
-            Draw(rows[request.sequence], request.sampling, request.sequence.tokens, request.random.random())
+            Draw(row, request.sampling, request.sequence.tokens, request.uniform(ahead))
             for request in ready
+            for ahead, row in enumerate(rows[request.sequence])
         ]
-        return list(zip(ready, sample(logits, draws), strict=True))
+        drawn = iter(sample(logits, draws))
+        return [(request, list(islice(drawn, len(rows[request.sequence])))) for request in ready]
 
     def _advance(self, request: _Request, token: int, logprob: float) -> None:
         tokens = request.sequence.tokens
         tokens.append(token)
+        self._drafter.learn(tokens)
         request.logprobs.append(logprob)
         if request.on_token:
             try:

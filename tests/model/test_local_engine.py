@@ -7,7 +7,7 @@ import torch
 
 from support.segments import adapted_model, plain_logprobs, random_segments
 from tooltune.model.loading import as_tree_model
-from tooltune.rollout.engines import cache_attention, decoders
+from tooltune.rollout.engines import cache_attention, decoders, local
 from tooltune.rollout.engines.base import Sampling
 from tooltune.rollout.engines.local import LocalEngine
 from tooltune.rollout.engines.sampler import Draw, sample
@@ -114,3 +114,22 @@ def test_tokens_are_drawn_with_the_probabilities_reported(options, expected):
     shares = {token: count / 1000 for token, count in Counter(token for token, _ in drawn).items()}
     assert shares == pytest.approx(expected, abs=0.002)
     assert {token: np.exp(logprob) for token, logprob in drawn} == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.15])
+def test_guessing_ahead_saves_passes_and_changes_nothing(temperature, monkeypatch):
+    passes = []
+    step = decoders.SharedDecoder.step
+    monkeypatch.setattr(decoders.SharedDecoder, "step", lambda *arguments: passes.append(1) or step(*arguments))
+
+    def completions():
+        engine = engine_for(cache_tokens=300)
+        passes.clear()
+        return [generate(engine, (PROMPT, Sampling(30, temperature=temperature, seed=n // 3)))[0] for n in range(9)]
+
+    guessed, passes_with_guesses = completions(), len(passes)
+    monkeypatch.setattr(local, "LONGEST_DRAFT", 0)
+    for fast, plain in zip(guessed, completions(), strict=True):
+        assert fast.ids == plain.ids
+        np.testing.assert_allclose(fast.logprobs, plain.logprobs, atol=1e-3)
+    assert passes_with_guesses < 0.8 * len(passes)
