@@ -7,7 +7,7 @@ environment:
   name: shop
   sandbox: monty
 agent:
-  max_turns: 6
+  max_turns: 5
 max_length: 1536
 max_completion_length: 104
 eval_tasks: 100
@@ -15,11 +15,11 @@ adapter: runs/sft
 output_dir: runs/dpo
 
 # With no `dataset`, DPO pairs the policy's own right and wrong episodes.
-num_tasks: 24
+num_tasks: 12
 num_generations: 4
 batch_size: 4
-learning_rate: 2e-4
-adam_beta1: 0.7
+# Keep this low: a wrong episode is mostly right turns, and pushing hard against it unlearns them.
+learning_rate: 3e-5
 sft_weight: 1.0
 eval_on_start: false
 # """

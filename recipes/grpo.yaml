@@ -7,7 +7,7 @@ environment:
   name: shop
   sandbox: monty
 agent:
-  max_turns: 6
+  max_turns: 5
 max_length: 1536
 max_completion_length: 104
 eval_tasks: 100
@@ -15,9 +15,9 @@ adapter: runs/dpo
 output_dir: runs/grpo
 
 batch_size: 8
-num_generations: 6
-max_steps: 8
-learning_rate: 3e-4
+num_generations: 4
+max_steps: 4
+learning_rate: 1.5e-4
 adam_beta1: 0.7
 eval_on_start: false
 # """
