@@ -36,12 +36,11 @@ class TreeModel(PeftModelForCausalLM):
             with self.disable_adapter():
                 yield
             return
-        trained = self.active_adapter
         self.set_adapter(REFERENCE, inference_mode=True)
         try:
             yield
         finally:
-            self.set_adapter(trained)
+            self.set_adapter("default")
 
     def _score(self, tree: Tree, scoring: Scoring) -> TokenScores:
         model: Any = self.get_base_model()

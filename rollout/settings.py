@@ -14,7 +14,7 @@ class PlaySettings(ModelSettings):
     """How tools are written: `mirau`, `mirothinker`, or `native` for the tokenizer's own template."""
     environment: EnvironmentSettings | None = None
     """The tasks, tools and verifier."""
-    engine: EngineSettings = Field(default_factory=EngineSettings)
+    engine: EngineSettings = Field(default_factory=lambda: EngineSettings.model_validate({}))
     """Where the assistant's turns come from."""
     agent: AgentSettings = Field(default_factory=AgentSettings)
     """The harness around the model."""

@@ -99,9 +99,7 @@ class CacheAttention:
             end = start + min(common_prefix_length(first[start:], chunk.cached[start:]) for chunk in group)
             if (end - start) * (len(group) - 1) >= WORTH_SHARING:
                 rows = np.concatenate([chunk.rows for chunk in group])
-                self._shared.append(
-                    _Part(*(self._tensor(array[None]) for array in (rows, first[start:end], np.arange(start, end))))
-                )
+                self._shared.append(self._part(rows[None], first[None, start:end], np.arange(start, end)[None]))
                 start = end
             forks: dict[int, list[Chunk]] = defaultdict(list)
             for chunk in group:
@@ -119,6 +117,9 @@ class CacheAttention:
         rows = np.stack([chunk.rows.take(query_steps, mode="clip") for chunk, _ in tails])
         slots = np.stack([chunk.slots.take(start + key_steps, mode="clip") for chunk, start in tails])
         key_depths = np.stack([start + key_steps for _, start in tails])
+        return self._part(rows, slots, key_depths)
+
+    def _part(self, rows: NDArray[np.int64], slots: NDArray[np.int64], key_depths: NDArray[np.int64]) -> _Part:
         return _Part(self._tensor(rows), self._tensor(slots), self._tensor(key_depths))
 
     def _tensor(self, array: NDArray[np.int64]) -> Tensor:
