@@ -49,7 +49,7 @@ def test_help_loads_no_heavy_library():
 def test_the_wheel_holds_every_source_file_template_and_recipe(tmp_path):
     source = tmp_path / "source"
     for folder in [*MAY_IMPORT, "recipes"]:
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     expected = {f"tooltune/{file.relative_to(source)}" for file in source.rglob("*") if file.is_file()}
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
