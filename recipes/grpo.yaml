@@ -16,7 +16,7 @@ output_dir: runs/grpo
 
 batch_size: 8
 num_generations: 4
-max_steps: 4
+max_steps: 7
 learning_rate: 1.5e-4
 adam_beta1: 0.7
 eval_on_start: false

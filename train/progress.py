@@ -46,7 +46,9 @@ class Progress:
             self._bars.update(bar, completed=done, note=note)
             if self._bars.disable and (now := time.monotonic()) - last_line >= SECONDS_BETWEEN_LINES:
                 left = timedelta(seconds=round((now - started) / (done - first) * (total - done)))
-                self.say(f"{label}: {done}/{total}, {left} left. {note}".strip())
+                # Episodes run side by side, so the first few to end say little about the rest.
+                estimate = f", {left} left" if done - first > min(total // 4, 20) else ""
+                self.say(f"{label}: {done}/{total}{estimate}. {note}".strip())
                 last_line = now
 
         try:
