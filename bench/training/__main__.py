@@ -119,7 +119,8 @@ def main(
     """Time an optimiser step in tooltune, TRL and ms-swift.
 
     Args:
-        workloads: Any of drone, tau, mirorl, glaive, dpo and grpo, or `long`: tau-bench's rows joined to max_length.
+        workloads: Any of drone, tau, mirorl, glaive, dpo and grpo. Also `tau-bare`, without the tool schemas, and
+            `long`, tau-bench's rows joined to max_length.
         systems: `unshared` is tooltune with `share_prefixes: false`.
         model: A Hub id, a folder, or qwen2.5-7b or qwen2.5-14b for random weights of that shape.
         rows: Trajectories, pairs or episodes in a step.

@@ -22,7 +22,11 @@ from tooltune.rollout.tool import ToolLike, bind
 from .job import GROUPS, TOOL_TURNS, TURN_TOKENS
 
 TAU = "tau_bench/gpt-4o-airline.json"
-FILES = {"drone": "openai/drone_training.jsonl", "glaive": "llamafactory/glaive_toolcall_en_demo.json"}
+FILES = {
+    "drone": "openai/drone_training.jsonl",
+    "glaive": "llamafactory/glaive_toolcall_en_demo.json",
+    "tau-bare": TAU,
+}
 NAMES = ("drone", "tau", "mirorl", "glaive", "dpo", "grpo")
 PROMPT_TOKENS = 1000
 
