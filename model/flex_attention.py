@@ -12,13 +12,18 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from .tree import Tree
 
 BLOCK = 128
+SHORTEST_ROW = 2 * BLOCK
 
 
 class FlexTreeAttention:
-    """The row is padded to whole blocks, which keeps one compiled kernel for every tree. Padding sees only itself."""
+    """The row is padded to whole blocks, which keeps one compiled kernel for every tree. Padding sees only itself.
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.padded_length = max(2, -(-len(tree) // BLOCK)) * BLOCK
+    Every node has a key. Those before `first_query` are a trunk of whole blocks, and have no query.
+    """
+
+    def __init__(self, tree: Tree, first_query: int, device: torch.device) -> None:
+        self.padded_length = first_query + max(SHORTEST_ROW, -(-(len(tree) - first_query) // BLOCK) * BLOCK)
+        self._query_nodes = torch.arange(first_query, self.padded_length, dtype=torch.int32, device=device)
         padding = np.arange(len(tree), self.padded_length)
         self._ends = torch.as_tensor(np.concatenate([tree.subtree_ends, padding + 1]), dtype=torch.int32, device=device)
         self._depths = torch.as_tensor(np.concatenate([tree.depths, padding * 0]), dtype=torch.int32, device=device)
@@ -34,11 +39,12 @@ class FlexTreeAttention:
         return _compiled()(query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True)
 
     def _block_mask(self, window: int | None) -> BlockMask:
-        ends, depths = self._ends, self._depths
+        ends, depths, nodes = self._ends, self._depths, self._query_nodes
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            descends = (key <= query) & (query < ends[key])
-            return descends if window is None else descends & (depths[query] - depths[key] < window)
+            node = nodes[query]
+            descends = (key <= node) & (node < ends[key])
+            return descends if window is None else descends & (depths[node] - depths[key] < window)
 
         starts = torch.arange(0, self.padded_length, BLOCK, device=ends.device)
         query_start, key_start = starts[:, None], starts[None, :]
@@ -49,7 +55,8 @@ class FlexTreeAttention:
             shallowest, deepest = depths.view(-1, BLOCK).aminmax(dim=1)
             some &= shallowest[:, None] - deepest < window
             whole &= deepest[:, None] - shallowest < window
-        return BlockMask.from_kv_blocks(*_listed(some & ~whole), *_listed(whole), BLOCK_SIZE=BLOCK, mask_mod=sees)
+        partly, wholly = (_listed(blocks[-len(nodes) // BLOCK :]) for blocks in (some & ~whole, whole))
+        return BlockMask.from_kv_blocks(*partly, *wholly, BLOCK_SIZE=BLOCK, mask_mod=sees)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,6 +32,13 @@ class Tree:
         ends = [*starts[1:], len(self)]
         return [(start, end, int(self.subtree_ends[start])) for start, end in zip(starts, ends, strict=True)]
 
+    def trunk(self, length: int) -> "Tree":
+        """The first nodes, which must come before any fork or prediction."""
+        if length > self.predictors.min() or self.subtree_ends[length - 1] < len(self):
+            raise ValueError(f"This tree forks or is trained within its first {length} tokens.")
+        nothing = self.targets[:0]
+        return Tree(self.ids[:length], self.depths[:length], np.full(length, length), nothing, nothing, [])
+
 
 def model_inputs(segment: Segment) -> NDArray[np.int32]:
     """The tokens that the model has to read: those before the last trained one."""

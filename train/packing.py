@@ -1,7 +1,9 @@
 """Divide a step's segments among ranks and trees, keeping common prefixes together."""
 
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, starmap
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,22 @@ WORTH_SHARING = 0.1
 
 Place = tuple[int, int]
 """A segment, as the index of its bundle and its index there."""
+
+
+class TreeLimits(NamedTuple):
+    max_tokens: int
+    """Of a tree with its trunk."""
+    efficient_tokens: int
+    """Past this a larger tree is no faster in itself, so it takes only bundles that share with it."""
+    trunk_step: int | None
+    """A trunk's length is a multiple of this. None rules trunks out."""
+
+
+class Grove(NamedTuple):
+    """Trees that begin with the same `trunk_tokens`, which are computed once for them all."""
+
+    trunk_tokens: int
+    trees: list[list[Place]]
 
 
 class _Filling:
@@ -33,38 +51,63 @@ class _Filling:
         return len(ids) - max((common_prefix_length(ids, neighbour) for neighbour in neighbours), default=0)
 
 
-def pack(
-    bundles: Sequence[Sequence[Segment]], ranks: int, max_tokens: int | None, efficient_tokens: int
-) -> list[list[list[Place]]]:
-    """Each rank's trees. A bundle stays on one rank, and in one tree if it fits. None gives each segment its own.
-
-    Past `efficient_tokens` a larger tree is no faster in itself, so it takes only bundles that share with it.
-    """
+def pack(bundles: Sequence[Sequence[Segment]], ranks: int, limits: TreeLimits | None) -> list[list[Grove]]:
+    """Each rank's trees. A bundle stays on one rank, and in one tree if it fits. None gives each segment its own."""
     order = sorted(range(len(bundles)), key=lambda index: bundles[index][0].ids.tobytes())
     everything = _Filling()
     costs = np.array([sum(map(everything.add, bundles[index])) + 1 for index in order])
     owners = (np.cumsum(costs) - costs / 2) * ranks // max(1, costs.sum())
     shares = [[index for index, owner in zip(order, owners, strict=True) if owner == rank] for rank in range(ranks)]
-    if max_tokens is None:
-        return [[[(index, part)] for index in share for part in range(len(bundles[index]))] for share in shares]
-    return [_fill_trees(bundles, share, max_tokens, efficient_tokens) for share in shares]
+    if limits is None:
+        alone = [[[(index, part)] for index in share for part in range(len(bundles[index]))] for share in shares]
+        return [[Grove(0, trees)] for trees in alone]
+    return [_fill_groves(bundles, share, limits) for share in shares]
+
+
+def _fill_groves(bundles: Sequence[Sequence[Segment]], share: list[int], limits: TreeLimits) -> list[Grove]:
+    groves, loose = [], []
+    for family, context in _families(bundles, share):
+        trunk = context // limits.trunk_step * limits.trunk_step if limits.trunk_step else 0
+        if trunk and len(trees := _fill_trees(bundles, family, limits, context)) > 1:
+            groves.append(Grove(trunk, trees))
+        else:
+            loose += family
+    return [*groves, Grove(0, _fill_trees(bundles, loose, limits, 0))]
+
+
+def _families(bundles: Sequence[Sequence[Segment]], share: list[int]) -> Iterator[tuple[list[int], int]]:
+    """Runs of bundles, each with the length of the untrained context that all of it starts with."""
+    contexts = [_common_context(bundles[index]) for index in share]
+    overlaps = [0, *starmap(common_prefix_length, pairwise(contexts)), 0]
+    start = 0
+    for end in range(1, len(share) + 1):
+        # A run ends where the next bundle shares much less with it than their other neighbours do.
+        if end == len(share) or 2 * overlaps[end] <= max(overlaps[end - 1], overlaps[end + 1]):
+            yield share[start:end], min(overlaps[start + 1 : end], default=len(contexts[start]))
+            start = end
+
+
+def _common_context(bundle: Sequence[Segment]) -> NDArray[np.int32]:
+    contexts = [segment.ids[: segment.trained_positions[0] - 1] for segment in bundle]
+    return contexts[0][: min(common_prefix_length(contexts[0], context) for context in contexts)]
 
 
 def _fill_trees(
-    bundles: Sequence[Sequence[Segment]], share: list[int], max_tokens: int, efficient_tokens: int
+    bundles: Sequence[Sequence[Segment]], indices: list[int], limits: TreeLimits, context: int
 ) -> list[list[Place]]:
     trees: list[list[Place]] = []
     filling, size = _Filling(), 0
-    for index in share:
+    for index in indices:
         bundle = bundles[index]
-        added, alone = sum(map(filling.copy().add, bundle)), sum(map(_Filling().add, bundle))
-        limit = max_tokens if added < (1 - WORTH_SHARING) * alone else min(max_tokens, efficient_tokens)
+        added, alone = sum(map(filling.copy().add, bundle)), sum(map(_Filling().add, bundle)) - context
+        shares = added < (1 - WORTH_SHARING) * alone
+        limit = limits.max_tokens if shares else min(limits.max_tokens, context + limits.efficient_tokens)
         if not trees or size + added > limit:
             trees.append([])
             filling, size = _Filling(), 0
         for part, segment in enumerate(bundle):
             added = filling.add(segment)
-            if trees[-1] and added and size + added > max_tokens:
+            if trees[-1] and added and size + added > limits.max_tokens:
                 trees.append([])
                 filling, size = _Filling(), 0
                 added = filling.add(segment)

@@ -11,14 +11,16 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedType, gather_object
 from torch import Tensor, nn
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from ..data.segment import Segment
 from ..model.head import Scoring
 from ..model.tree import Tree, build_tree
-from ..model.tree_model import TreeModel
+from ..model.tree_model import TreeModel, trunk_step
+from ..model.trunk import Trunk
 from .memory import efficient_tree_tokens
 from .objectives import Loss
-from .packing import Place, pack
+from .packing import Grove, Place, TreeLimits, pack
 
 # Run by a rank that is out of trees, because every rank must make the same collective calls.
 _FILLER = build_tree([Segment(np.zeros(3, np.int32), np.array([0, 0, 1], np.float32))])
@@ -49,9 +51,12 @@ class Passes:
     ) -> None:
         self._accelerator, self._wrapped, self._model = accelerator, wrapped, model
         self._terms, self._scoring = terms, scoring
-        budget = max_tree_tokens if model.shares_prefixes else None
-        efficient = efficient_tree_tokens(accelerator.device.type)
-        self._plan = pack([term.segments for term in terms], accelerator.num_processes, budget, efficient)
+        device = accelerator.device.type
+        # Under ZeRO-3 every rank must run the layers equally often, and a trunk is one more run.
+        step = None if is_deepspeed_zero3_enabled() else trunk_step(device)
+        limits = TreeLimits(max_tree_tokens, efficient_tree_tokens(device), step) if model.shares_prefixes else None
+        bundles = [term.segments for term in terms]
+        self._groves = pack(bundles, accelerator.num_processes, limits)[accelerator.process_index]
         self._sums: dict[str, Any] = defaultdict(float)
         self._counts: Counter[str] = Counter()
         self._computed_tokens = 0
@@ -72,19 +77,20 @@ class Passes:
         """Accumulate the step's gradient, and return its loss and metrics."""
         accelerator = self._accelerator
         slopes = self._slopes_of_split_terms()
-        trees = self._in_step(self._plan, at_least=1)
-        for number, places in enumerate(trees, 1):
+        trees = _in_step(self._groves, at_least=1)
+        self._computed_tokens -= sum(trunk * (len(sharing) - 1) for trunk, sharing in self._groves)
+        for number, (places, trunk) in enumerate(trees, 1):
             last = number == len(trees)
             # Without this, DeepSpeed would step its optimiser after every tree.
             accelerator.gradient_state._set_sync_gradients(last)
             deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
             with nullcontext() if last or deepspeed else accelerator.no_sync(self._wrapped):
                 # The ranks' gradients are averaged, and the terms' shares must add up.
-                accelerator.backward(self._tree_loss(places, slopes) * accelerator.num_processes)
+                accelerator.backward(self._tree_loss(places, trunk, slopes) * accelerator.num_processes)
         return self._metrics()
 
-    def _tree_loss(self, places: list[Place], slopes: dict[Place, Tensor]) -> Tensor:
-        tree, logprobs, entropies = self._forward(places, self._scoring)
+    def _tree_loss(self, places: list[Place], trunk: Trunk | None, slopes: dict[Place, Tensor]) -> Tensor:
+        tree, logprobs, entropies = self._forward(places, trunk, self._scoring)
         total = logprobs[:0].sum()
         if not places:
             return total
@@ -101,7 +107,7 @@ class Passes:
 
     def _slopes_of_split_terms(self) -> dict[Place, Tensor]:
         """For a term that spans trees, a pass without gradients gives the loss's slope in each of its log-probs."""
-        spans = Counter(index for trees in self._plan for places in trees for index in {place[0] for place in places})
+        spans = Counter(index for _, trees in self._groves for tree in trees for index in dict(tree))
         slopes = {}
         for index, logprobs in self._score({index for index, count in spans.items() if count > 1}).items():
             (slope,) = torch.autograd.grad(self._loss(index, logprobs.requires_grad_()), logprobs)
@@ -112,22 +118,20 @@ class Passes:
     @torch.no_grad()
     def _score(self, wanted: set[int]) -> dict[int, Tensor]:
         """The log-probs of those wanted terms that are this rank's."""
-        plan = [[[place for place in places if place[0] in wanted] for places in trees] for trees in self._plan]
+        groves = [
+            Grove(trunk, [kept for tree in trees if (kept := [place for place in tree if place[0] in wanted])])
+            for trunk, trees in self._groves
+        ]
         parts: dict[int, list[Tensor]] = defaultdict(list)
-        for places in self._in_step([list(filter(None, trees)) for trees in plan]):
-            tree, logprobs, _ = self._forward(places, self._scoring._replace(entropy=False))
+        for places, trunk in _in_step(groves):
+            tree, logprobs, _ = self._forward(places, trunk, self._scoring._replace(entropy=False))
             for place, part in _by_place(places, tree, logprobs):
                 parts[place[0]].append(part)
         return {index: torch.cat(pieces) for index, pieces in parts.items()}
 
-    def _in_step(self, plan: list[list[list[Place]]], at_least: int = 0) -> list[list[Place]]:
-        """This rank's trees, then empty ones until the busiest rank is done."""
-        own = plan[self._accelerator.process_index]
-        return own + [[]] * (max(at_least, *gather_object([len(own)])) - len(own))
-
-    def _forward(self, places: list[Place], scoring: Scoring) -> tuple[Tree, Tensor, Tensor]:
+    def _forward(self, places: list[Place], trunk: Trunk | None, scoring: Scoring) -> tuple[Tree, Tensor, Tensor]:
         tree = build_tree([self._terms[index].segments[part] for index, part in places]) if places else _FILLER
-        logprobs, entropies = self._wrapped(tree=tree, scoring=scoring)
+        logprobs, entropies = self._wrapped(tree=tree, scoring=scoring, trunk=trunk)
         return tree, logprobs, entropies
 
     def _loss(self, index: int, logprobs: Tensor) -> Tensor:
@@ -151,6 +155,15 @@ class Passes:
             for name, total in rank_sums.items():
                 sums[name] += total
         return {name: total / counts.get(name, 1) for name, total in sums.items()}
+
+
+def _in_step(groves: list[Grove], at_least: int = 0) -> list[tuple[list[Place], Trunk | None]]:
+    """This rank's trees with their trunks, then empty ones until the busiest rank is done."""
+    own: list[tuple[list[Place], Trunk | None]] = []
+    for length, trees in groves:
+        trunk = Trunk(length, len(trees)) if length else None
+        own += [(tree, trunk) for tree in trees]
+    return own + [([], None)] * (max(at_least, *gather_object([len(own)])) - len(own))
 
 
 def _by_place(places: list[Place], tree: Tree, logprobs: Tensor) -> Iterator[tuple[Place, Tensor]]:

@@ -29,13 +29,13 @@ PLUGIN = """
 
 def test_a_300_call_episode_is_packed_into_trees_within_the_token_budget():
     from tooltune.model.tree import build_tree
-    from tooltune.train.packing import pack
+    from tooltune.train.packing import TreeLimits, pack
 
     turns = [*(call("look", page=page) for page in range(300)), "42"]
     episode, engine = play(turns, environment=Archive(padding=40), max_turns=301, context={"keep_tool_results": 5})
     budget = max(map(len, episode.segments)) + 8192
-    (plan,) = pack([episode.segments], ranks=1, max_tokens=budget, efficient_tokens=budget)
-    trees = [build_tree([episode.segments[part] for _, part in places]) for places in plan]
+    (groves,) = pack([episode.segments], 1, TreeLimits(budget, budget, trunk_step=8))
+    trees = [build_tree([episode.segments[part] for _, part in tree]) for grove in groves for tree in grove.trees]
     assert len(trees) > 1
     assert max(map(len, trees)) <= budget
     assert sum(len(chosen) for tree in trees for chosen in tree.predictions) == sum(

@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from support.segments import DEVICE, adapted_model, plain_logprobs, random_segments
+from support.segments import DEVICE, adapted_model, after_context, plain_logprobs, random_segments
 from tooltune.model import head, partial_attention
 from tooltune.model.checkpointing import enable_activation_checkpointing
+from tooltune.model.flex_attention import BLOCK, FlexTreeAttention
 from tooltune.model.head import Scoring
 from tooltune.model.loading import as_tree_model
 from tooltune.model.tree import build_tree, model_inputs
+from tooltune.model.tree_model import trunk_step
+from tooltune.model.trunk import Trunk
 
 SHARING = ["llama", "qwen2", "qwen3", "qwen3_moe", "sliding", "mixed_sliding"]
 
@@ -47,6 +50,24 @@ def test_a_node_sees_exactly_the_tokens_before_it(seed):
             assert tree.depths[seen].tolist() == list(range(position))
 
 
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("trunk", [0, 256, 512])
+def test_the_blocks_for_cuda_hide_nothing_that_a_node_sees(trunk, window):
+    tree = build_tree(after_context(random_segments(trunk, longest_branch=400), trunk + 5))
+    plan = FlexTreeAttention(tree, trunk, torch.device("cpu"))
+    mask = plan._block_mask(window)
+    assert mask.seq_lengths == (plan.padded_length - trunk, plan.padded_length)
+    seen = mask.mask_mod(0, 0, torch.arange(mask.seq_lengths[0])[:, None], torch.arange(mask.seq_lengths[1]))
+    nodes = np.arange(len(tree))
+    expected = (nodes <= nodes[:, None]) & (nodes[:, None] < tree.subtree_ends)
+    expected &= tree.depths[:, None] - tree.depths < (window or len(tree))
+    assert (seen[: len(tree) - trunk, : len(tree)].numpy() == expected[trunk:]).all()
+    blocks = seen.view(-1, BLOCK, plan.padded_length // BLOCK, BLOCK).transpose(1, 2).flatten(2)
+    assert mask.to_dense()[0, 0][blocks.any(-1)].all()
+    for row, count, unmasked in zip(blocks, mask.full_kv_num_blocks[0, 0], mask.full_kv_indices[0, 0], strict=True):
+        assert row[unmasked[:count]].all()
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("architecture", SHARING)
 def test_tree_logprobs_and_gradients_equal_unshared(architecture, checkpointing):
@@ -58,6 +79,31 @@ def test_tree_logprobs_and_gradients_equal_unshared(architecture, checkpointing)
         assert_equals_plain(stock, model, random_segments(seed))
     # Branches longer than the kernels' blocks.
     assert_equals_plain(stock, model, random_segments(7, count=4, longest_branch=700))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("architecture", "lora"), [*((name, {}) for name in SHARING), ("llama", {"target_modules": ["down_proj"]})]
+)
+def test_trees_on_one_trunk_equal_unshared(architecture, lora, checkpointing):
+    stock, model = adapted_model(architecture, **lora), as_tree_model(adapted_model(architecture, **lora)).train()
+    if checkpointing:
+        enable_activation_checkpointing(model)
+    embedded = []
+    model.get_input_embeddings().register_forward_hook(lambda *_: embedded.append(True))
+    for seed in range(3):
+        trunk = Trunk(trunk_step(DEVICE), trees=3)
+        segments = after_context(random_segments(seed, longest_branch=20 + 150 * seed), trunk.length + seed)
+        for group in segments[:3], segments[3:4], segments[4:]:
+            tree = build_tree(group)
+            expected = torch.cat([plain_logprobs(stock, s.ids)[s.trained_positions - 1] for s in group])
+            found = model(tree=tree, trunk=trunk)[0][np.concatenate(tree.predictions)]
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+            for logprobs in found, expected:
+                logprobs.mean().backward()
+    assert len(embedded) == 3 * (1 + 3)
+    found, expected = ([weight.grad for weight in each.parameters() if weight.requires_grad] for each in (model, stock))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "sliding"])

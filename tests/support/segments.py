@@ -27,6 +27,12 @@ def random_segments(seed, count=6, longest_branch=20):
     return segments
 
 
+def after_context(segments, length):
+    """The same segments, behind one untrained prefix."""
+    ids, weights = np.random.default_rng(length).integers(3, 512, length, dtype=np.int32), np.zeros(length, np.float32)
+    return [Segment(np.concatenate([ids, s.ids]), np.concatenate([weights, s.weights])) for s in segments]
+
+
 def adapted_model(architecture, **lora):
     """A stock PEFT model whose adapter does something."""
     base = build_tiny_model(architecture, attn_implementation="eager")

@@ -61,6 +61,7 @@ def launch(request, alone, serve, talker, tmp_path_factory):
             "sft": job("sft", "sft"),
             "dpo": job("dpo", "dpo", environ=sharded if launcher == "zero3" else {}),
             "grpo": job("grpo", "grpo", engine),
+            "trunk": job("trunk", "sft", {"max_tree_tokens": 1}),
             "half": job("half", "half"),
             "experts": job("experts", "experts"),
             "stopped": job("stopped", "dpo", **stop),
@@ -96,6 +97,14 @@ def test_two_ranks_give_the_adapter_of_one_process(launch, alone, name):
     # AdamW would hide a gradient that is wrong by a factor.
     for metric in ("loss", "grad_norm", "eval_loss", "eval_success"):
         assert column(ours, metric) == pytest.approx(column(theirs, metric), rel=1e-3, abs=1e-6)
+
+
+def test_trees_of_one_row_still_share_their_trunk(launch, alone):
+    assert distance(launch.folder / "trunk/adapter", alone.folder / "sft/adapter") < 1e-5
+    assert column(launch.folder / "trunk", "grad_norm") == pytest.approx(
+        column(alone.folder / "sft", "grad_norm"), 1e-3
+    )
+    assert (column(launch.folder / "trunk", "tokens_saved")[0] > 0) == (launch.launcher != "zero3")
 
 
 def test_the_launcher_was_really_used(launch):
