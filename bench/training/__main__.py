@@ -37,6 +37,17 @@ class Variant:
     environment: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Timing:
+    variant: Variant
+    seconds: float
+    peak_bytes: int
+    scaled: bool
+
+    def __str__(self) -> str:
+        return f"{'~' * self.scaled}{self.seconds:.1f} s, {self.peak_bytes / 2**30:.1f} GiB"
+
+
 def variants(system: str, device: str, stage: str) -> list[Variant]:
     """The settings worth trying. A peer is timed with whichever is fastest."""
     if system in ("tooltune", "unshared"):
@@ -67,16 +78,13 @@ def measure(job: Job, variant: Variant) -> dict[str, Any] | None:
     return result
 
 
-def fastest(job: Job, candidates: list[Variant]) -> dict[str, Any] | None:
-    if len(candidates) > 1 and job.device == "cpu":
-        # A whole step in each variant would take too long here, so a few rows decide.
-        trial = replace(job, rows=job.rows[:: max(1, len(job.rows) // (4 if job.stage == "grpo" else 2))], steps=2)
-        timed = [(result["seconds"][-1], variant) for variant in candidates if (result := measure(trial, variant))]
-        candidates = [min(timed, key=lambda pair: pair[0])[1]] if timed else []
-    results = [
-        result | {"median": median(result["seconds"][1:])} for each in candidates if (result := measure(job, each))
+def fastest(job: Job, candidates: list[Variant], scale: float) -> Timing | None:
+    timings = [
+        Timing(variant, scale * median(result["seconds"][1:] or result["seconds"]), result["peak_bytes"], scale != 1)
+        for variant in candidates
+        if (result := measure(job, variant))
     ]
-    return min(results, key=lambda result: result["median"], default=None)
+    return min(timings, key=lambda timing: timing.seconds, default=None)
 
 
 def shaped_model(name: str, corpus: Path, folder: Path) -> str:
@@ -95,13 +103,15 @@ def shaped_model(name: str, corpus: Path, folder: Path) -> str:
     return str(folder / name)
 
 
-def table_row(name: str, workload: Workload, results: dict[str, Any], flops_at_full_rate_s: float) -> str:
-    tokens = sum(map(len, workload.segments))
-    cells = [name, f"{tokens:,}", f"{tokens / distinct_tokens(workload.segments):.1f}"]
-    cells += [f"{r['median']:.2f} s, {r['peak_bytes'] / 2**30:.1f} GiB" if r else "not run" for r in results.values()]
-    ours, peers = results.get("tooltune"), [results[peer]["median"] for peer in ("trl", "swift") if results.get(peer)]
-    cells.append(f"{min(peers) / ours['median']:.1f}x" if ours and peers else "")
-    cells.append(f"{flops_at_full_rate_s / ours['median']:.0%}" if ours else "")
+def table_row(name: str, workload: Workload, timings: dict[str, Timing | None], full_rate_s: float) -> str:
+    cells = [name, f"{workload.tokens:,}", f"{workload.tokens / distinct_tokens(workload.segments):.1f}"]
+    cells += [str(timing or "not run") for timing in timings.values()]
+    ours, peers = (
+        timings.get("tooltune"),
+        [timing.seconds for peer in ("trl", "swift") if (timing := timings.get(peer))],
+    )
+    cells.append(f"{min(peers) / ours.seconds:.1f}x" if ours and peers else "")
+    cells.append(f"{full_rate_s / ours.seconds:.0%}" if ours else "")
     return f"| {' | '.join(cells)} |"
 
 
@@ -111,15 +121,17 @@ def main(
     systems: Words = ("tooltune", "unshared", "trl", "swift"),
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     rows: int = 16,
-    max_length: int = 8192,
+    max_length: int = 2560,
     rank: int = 16,
     repeats: int = 3,
+    seconds: float = 60,
+    sample_tokens: int = 4000,
     corpus: Annotated[Path, cyclopts.Parameter(env_var="TOOLTUNE_CORPUS")],
 ) -> None:
     """Time an optimiser step in tooltune, TRL and ms-swift.
 
     Args:
-        workloads: Any of drone, tau, mirorl, glaive, dpo and grpo. Also `tau-bare`, without the tool schemas, and
+        workloads: Any of drone, tau, mirorl, glaive, dpo and grpo. Also `tau-tools`, with the tool schemas, and
             `long`, tau-bench's rows joined to max_length.
         systems: `unshared` is tooltune with `share_prefixes: false`.
         model: A Hub id, a folder, or qwen2.5-7b or qwen2.5-14b for random weights of that shape.
@@ -127,6 +139,9 @@ def main(
         max_length: Longer rows lose their last turns.
         rank: Of the LoRA adapter, which is on every linear layer.
         repeats: Timed steps, after one to warm up.
+        seconds: A system starts no more steps on a workload after this long. A first step so long is itself timed.
+        sample_tokens: On a CPU, the systems that take one row a pass are timed on about this many tokens' worth of the
+            rows. Their time is scaled to the whole step and marked with ~. Zero times whole steps.
         corpus: The folder of public data sets.
     """
     device = choose_device()
@@ -140,13 +155,24 @@ def main(
         model = shaped_model(model, corpus, folder) if model in SHAPES else model
         chat = ChatFormat.load(model, "mirau")
         lora = {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": 0.0, "target_modules": "all-linear"}
-        setting = (model, device.type, str(dtype).removeprefix("torch."), lora, 1 + repeats)
+        setting = (model, device.type, str(dtype).removeprefix("torch."), lora, 1 + repeats, seconds)
+        settled: dict[str, Variant] = {}
         for name in workloads:
             workload = make_workload(name, corpus, chat, rows, max_length, folder)
-            job = Job(workload.stage, *setting, str(folder / "job"), workload.rows, workload.recipe)
-            results = {system: fastest(job, variants(system, device.type, job.stage)) for system in systems}
+            sample = workload.sample(sample_tokens) if sample_tokens and device.type == "cpu" else workload
+            timings = {}
+            for system in systems:
+                batch = workload if system == "tooltune" else sample
+                job = Job(batch.stage, *setting, str(folder / "job"), batch.rows, batch.recipe)
+                candidates = [
+                    each for each in variants(system, device.type, job.stage) if settled.get(system, each) == each
+                ]
+                timings[system] = timing = fastest(job, candidates, workload.tokens / batch.tokens)
+                # The first workload decides the allocator setting.
+                if timing and device.type == "cpu":
+                    settled[system] = timing.variant
             ideal_s = needed_flops(workload, AutoConfig.from_pretrained(model)) / rate
-            print(table_row(name, workload, results, ideal_s), flush=True)
+            print(table_row(name, workload, timings, ideal_s), flush=True)
 
 
 cyclopts.run(main)

@@ -24,6 +24,8 @@ class Job:
     dtype: str
     lora: dict[str, Any]
     steps: int
+    seconds: float
+    """No step but the first starts once the steps have taken this long."""
     folder: str
     rows: list[dict[str, Any]]
     """The batch as token ids. Every step trains on this one batch."""
@@ -33,15 +35,17 @@ class Job:
 
 
 class StepTimer(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, budget_s: float) -> None:
+        self._budget_s = budget_s
         self.seconds: list[float] = []
         self.losses: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._started = _now()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
         self.seconds.append(_now() - self._started)
+        control.should_training_stop |= sum(self.seconds) >= self._budget_s
 
     def on_log(self, *_: Any, **named: Any) -> None:
         self.losses += [named["logs"]["loss"]] if "loss" in named["logs"] else []
@@ -56,7 +60,8 @@ def _now() -> float:
 def run(train: Callable[[Job, StepTimer], None]) -> None:
     """Run the job that the command line names, and write the result beside it."""
     file = Path(sys.argv[1])
-    job, timer = Job(**json.loads(file.read_text())), StepTimer()
+    job = Job(**json.loads(file.read_text()))
+    timer = StepTimer(job.seconds)
     if Path(job.model).is_dir() and not any(Path(job.model).glob("*.safetensors")):
         _load_random_weights(job)
     train(job, timer)

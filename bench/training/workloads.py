@@ -22,11 +22,7 @@ from tooltune.rollout.tool import ToolLike, bind
 from .job import GROUPS, TOOL_TURNS, TURN_TOKENS
 
 TAU = "tau_bench/gpt-4o-airline.json"
-FILES = {
-    "drone": "openai/drone_training.jsonl",
-    "glaive": "llamafactory/glaive_toolcall_en_demo.json",
-    "tau-bare": TAU,
-}
+FILES = {"drone": "openai/drone_training.jsonl", "glaive": "llamafactory/glaive_toolcall_en_demo.json", "tau": TAU}
 NAMES = ("drone", "tau", "mirorl", "glaive", "dpo", "grpo")
 PROMPT_TOKENS = 1000
 
@@ -38,6 +34,26 @@ class Workload:
     recipe: dict[str, Any]
     segments: list[Segment]
     """To count the work by. For GRPO, made-up episodes of the right lengths."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.segments))
+
+    def sample(self, tokens: int) -> "Workload":
+        """Rows of typical lengths that come to about `tokens`. GRPO plays as one batch, so it stays whole."""
+        count = max(1, round(len(self.rows) * tokens / self.tokens))
+        if self.stage == "grpo" or count >= len(self.rows):
+            return self
+        sides = len(self.segments) // len(self.rows)
+        by_row = [self.segments[start : start + sides] for start in range(0, len(self.segments), sides)]
+        by_length = sorted(range(len(by_row)), key=lambda row: sum(map(len, by_row[row])))
+        chosen = [by_length[int((place + 0.5) * len(by_row) / count)] for place in range(count)]
+        whole = Path(self.recipe["dataset"])
+        lines, file = whole.read_text().splitlines(keepends=True), whole.with_stem(f"{whole.stem}-sample")
+        file.write_text("".join(lines[row] for row in chosen))
+        recipe = self.recipe | {"dataset": str(file), "batch_size": count}
+        segments = [segment for row in chosen for segment in by_row[row]]
+        return Workload(self.stage, [self.rows[row] for row in chosen], recipe, segments)
 
 
 def make_workload(name: str, corpus: Path, chat: ChatFormat, size: int, max_length: int, folder: Path) -> Workload:
@@ -78,13 +94,13 @@ def _trimmed(trajectory: Trajectory, chat: ChatFormat, max_length: int) -> Traje
 
 
 def _pairs(corpus: Path, chat: ChatFormat, max_length: int) -> Iterator[PreferencePair]:
-    for pair in make_pairs(_tau(corpus)):
+    for pair in make_pairs(read_trajectories(str(corpus / TAU))):
         chosen, rejected = (_trimmed(side, chat, max_length) for side in (pair.chosen, pair.rejected))
         if chosen and rejected and all(map(chat.segments, compared_sides(PreferencePair(chosen, rejected)))):
             yield PreferencePair(chosen, rejected)
 
 
-def _tau(corpus: Path) -> Iterator[Trajectory]:
+def _tau_with_tools(corpus: Path) -> Iterator[Trajectory]:
     return read_trajectories(str(corpus / TAU), str(corpus / "tau_bench/airline_tools.json"))
 
 
@@ -103,7 +119,7 @@ def _long(corpus: Path) -> Iterator[Trajectory]:
         yield Trajectory([rows[start].messages[0], *joined])
 
 
-MADE = {"tau": _tau, "mirorl": _mirorl, "long": _long}
+MADE = {"tau-tools": _tau_with_tools, "mirorl": _mirorl, "long": _long}
 
 
 def look_up() -> str:
