@@ -18,7 +18,7 @@ def init(folder: Path, /, *, source: Annotated[str, Parameter(name="--from")] = 
 
     Args:
         folder: Where to put it.
-        source: quickstart, sft, dpo, grpo, single-gpu, mirau-14b, mirothinker or research.
+        source: quickstart, sft, dpo, grpo, learning, single-gpu, mirau-14b, mirothinker or research.
     """
     shipped = shipped_recipes()
     if source not in shipped:

@@ -16,7 +16,11 @@ from ..tools.python import python_tools
 ITEMS: dict[Split, str] = {
     "train": "apple bag ball basket bell belt blanket book boot bottle bowl bucket button cable candle cap card carrot "
     "chair clock coat cup desk doll drum egg fan flag fork glove hammer hat jacket jar key kite ladder lamp lemon "
-    "map mirror mug nail onion pan pear pen pillow plate pot ring rope ruler shirt sock spoon table tent towel",
+    "map mirror mug nail onion pan pear pen pillow plate pot ring rope ruler shirt sock spoon table tent towel "
+    # Names of several tokens, which have to be copied rather than recalled.
+    "apricot bagel beaker chisel crayon doormat duvet easel funnel gasket goblet kayak ladle lentil mallet mitten "
+    "napkin nutmeg papaya parsnip quince radish sandal sieve skillet spanner tassel teapot thimble tripod trowel "
+    "turnip walnut whisk wrench zipper abacus anvil bugle cumin fennel kiwi lychee mango okra poncho sorbet tofu",
     "test": "anchor banana barrel bolt camera carpet curtain folder guitar helmet hook kettle magnet melon needle "
     "orange pencil pump radio ribbon saddle shovel stamp stool sweater tray trumpet umbrella wallet whistle",
 }
@@ -37,7 +41,14 @@ KINDS = {
     "aisle": Kind(
         ("aisle",),
         "{aisle}",
-        ("Where is {item}?", "Tell me the aisle of {item}.", "Which aisle has {item}?", "Where do we keep {item}?"),
+        (
+            "Where is {item}?",
+            "Tell me the aisle of {item}.",
+            "Which aisle has {item}?",
+            "Where do we keep {item}?",
+            "I cannot find {item}.",
+            "What aisle is {item} in?",
+        ),
         ("Where can I find {item}?", "In which aisle is {item}?"),
     ),
     "cost": Kind(
@@ -48,6 +59,8 @@ KINDS = {
             "I want {n} of {item}. What do I owe?",
             "Tell me the price for {n} of {item}.",
             "How much is it to buy {n} of {item}?",
+            "Total up {n} of {item} for me.",
+            "I will take {n} of {item}. What is the bill?",
         ),
         ("What is the total for {n} of {item}?", "I am buying {n} of {item}. How much is that?"),
     ),
@@ -59,6 +72,8 @@ KINDS = {
             "We ship {n} of {item}. How many remain?",
             "Take {n} of {item} out of stock. What is left?",
             "After {n} of {item} are sold, how many remain?",
+            "If we lose {n} of {item}, how many are in stock?",
+            "A customer took {n} of {item}. Count what is left.",
         ),
         ("If {n} of {item} are sold, how many are left?", "We sell {n} of {item} today. How many remain in stock?"),
     ),
@@ -70,6 +85,8 @@ KINDS = {
             "Tell me the value of all our {item}.",
             "Total value of {item} in stock?",
             "How much is all the {item} we have worth?",
+            "Give me the value of the stock of {item}.",
+            "What is the full value of our {item} stock?",
         ),
         ("What is all our {item} worth?", "What is the value of the whole stock of {item}?"),
     ),
@@ -81,6 +98,8 @@ KINDS = {
             "Tell me the total for order {id}.",
             "Bill order {id}.",
             "How much is order {id}?",
+            "I am paying for order {id}. How much?",
+            "What is the price of order {id}?",
         ),
         ("What do I owe on order {id}?", "What is the total of order {id}?"),
     ),
@@ -88,13 +107,23 @@ KINDS = {
 
 
 class Shop(Environment):
-    """Each task has prices and stock of its own. Held-out tasks have other items, phrasings and values."""
+    """Each task has prices and stock of its own. Held-out tasks have other items, phrasings and values.
+
+    `mental_shares` gives, by kind of question, the share of scripted solutions that do the sum without Python, as a
+    large teacher would. They are right, but a small model that copies the habit is not, and only a reward tells it so.
+    """
 
     needs_sandbox = "python"
 
-    def __init__(self, train_size: int = 4096, test_size: int = 128, renamed_share: float = 0.2) -> None:
+    def __init__(
+        self,
+        train_size: int = 4096,
+        test_size: int = 128,
+        renamed_share: float = 0.2,
+        mental_shares: dict[str, float] | None = None,
+    ) -> None:
         self._sizes = {"train": train_size, "test": test_size}
-        self._renamed_share = renamed_share
+        self._renamed_share, self._mental_shares = renamed_share, mental_shares or {}
 
     def tasks(self, split: Split) -> Sequence[Task]:
         return [self._task(split, number) for number in range(self._sizes[split])]
@@ -145,7 +174,9 @@ class Shop(Environment):
             results = yield _turn(None, [(tool, {"item": item}) for tool in kind.lookups])
         facts = {name: fact for result in results for name, fact in json.loads(result.content).items()}
         answer = kind.formula.format(n=count, **facts)
-        if not answer.isdigit():
+        if random.random() < self._mental_shares.get(shop["kind"], 0):
+            answer = task.answer
+        elif not answer.isdigit():
             (result,) = yield _turn(None, [("python", {"code": answer})])
             answer = result.content.strip()
         yield Message("assistant", f"\\boxed{{{answer}}}")
