@@ -33,6 +33,13 @@ def test_the_harness_can_show_a_file_to_the_model(start, obedient):
         assert json.dumps(say(client, held, "2")["episode"]["messages"]).count("heliotrope") == 1
 
 
+def test_the_main_task_is_what_the_person_asked(start, obedient):
+    with start(overrides=["--agent.prompts.system", "You serve {{ main_task }}"]) as client:
+        held = begin(client, obedient)
+        for text in ("1 + 1", "2 + 2"):
+            assert say(client, held, text)["episode"]["messages"][0]["content"] == f"You serve {text}"
+
+
 def test_files_are_refused_without_a_sandbox_or_above_the_limit(start, obedient):
     with start(overrides=["--environment", "null"], max_upload_mb=1) as client:
         held = begin(client, obedient)

@@ -3,38 +3,19 @@
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import replace
 
 from anyio.from_thread import start_blocking_portal
 
 from ...data.errors import UserError
 from ...data.trajectory import Message
-from ...rollout.environment import Environment, Session
+from ...rollout.environment import Environment
 from ...rollout.episode import Episode
 from ...rollout.loop import Observer
-from ...rollout.open_ended import OpenEnded
+from ...rollout.open_ended import Chat, OpenEnded
 from ...rollout.players import open_player
 from ...rollout.settings import PlaySettings
-from ...rollout.tool import ToolLike
 
 OPEN_SESSIONS = 8
-SessionState = tuple[Session, list[ToolLike]]
-
-
-class Resumable(OpenEnded):
-    """Can go back to a conversation after others have been held."""
-
-    @property
-    def state(self) -> SessionState:
-        return self._session, list(self._tools)
-
-    async def resume(self, state: SessionState, history: list[Message], files: Mapping[str, bytes]) -> None:
-        self._session, self._tools = state
-        self._history = history
-        for name, content in files.items():
-            await self._session.sandbox.write_file(name, content)
-        # The harness reads the files of the request from the task.
-        self._session.task = replace(self._session.task, files=dict(files))
 
 
 class LoadedAgent:
@@ -42,8 +23,8 @@ class LoadedAgent:
 
     def __init__(self, settings: PlaySettings) -> None:
         self.settings = settings
-        self._environment = Resumable(settings.environment.build() if settings.environment else Environment())
-        self._sessions: dict[str, tuple[SessionState, ExitStack]] = {}
+        self._environment = OpenEnded(settings.environment.build() if settings.environment else Environment())
+        self._sessions: dict[str, tuple[Chat, ExitStack]] = {}
         with ExitStack() as stack:
             self._portal = stack.enter_context(start_blocking_portal())
             opening = self._portal.wrap_async_context_manager(open_player(settings, self._environment))
@@ -58,7 +39,9 @@ class LoadedAgent:
     ) -> Future[Episode]:
         if files and self._environment.sandbox is None:
             raise UserError("This agent has no sandbox to put files in. Set environment.sandbox in its recipe.")
-        self._portal.call(self._environment.resume, self._session(conversation), history, files)
+        chat = self._environment.chat = self._session(conversation)
+        chat.history = history
+        self._portal.call(chat.attach, files)
         said = "\n\n".join([text, *(f"Attached file: {name}" for name in files)])
         return self._portal.start_task_soon(self._environment.say, self._player, said, self.settings.seed, observer)
 
@@ -71,12 +54,12 @@ class LoadedAgent:
             for conversation in list(self._sessions):
                 self.forget(conversation)
 
-    def _session(self, conversation: str) -> SessionState:
+    def _session(self, conversation: str) -> Chat:
         if not (session := self._sessions.pop(conversation, None)):
             if len(self._sessions) >= OPEN_SESSIONS:
                 self.forget(next(iter(self._sessions)))
             stack = ExitStack()
-            stack.enter_context(self._portal.wrap_async_context_manager(self._environment.conversation()))
-            session = self._environment.state, stack
+            chat = stack.enter_context(self._portal.wrap_async_context_manager(self._environment.conversation()))
+            session = chat, stack
         self._sessions[conversation] = session
         return session[0]
