@@ -16,6 +16,7 @@ from ..rollout.tool import BoundTool, call_function
 from ..rollout.tools.settings import ToolSettings, open_tools
 from .benchmark import Benchmark, BenchmarkOptions
 from .questions import Questions
+from .rubrics import NOT_ATTEMPTED
 from .summary import Outcome
 
 _LABEL = re.compile(r"(?im)^\W*final answer[*\s]*:[*\s]*")
@@ -64,7 +65,7 @@ class QuestionBenchmark(Benchmark):
         task, rule, rubric = session.task, self._questions.rule, self._questions.rubric
         answer = _plain_answer(trajectory)
         if not answer or task.answer is None:
-            return Score.of("correct", False)
+            return Score(0.0, False, {"correct": 0.0, NOT_ATTEMPTED: 1.0})
         if self._judge_settings and rubric:
             return await rubric.grade(self._judge, task, answer)
         assert rule is not None

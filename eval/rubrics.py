@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ..rollout.environment import Score, Task
 from ..rollout.errors import Outage
+from ..rollout.rewards.answers import normalize
 from ..rollout.rewards.judge import CORRECTNESS, Judge
-from .rules import quasi_exact
 
 NOT_ATTEMPTED = "not_attempted"
 
@@ -40,17 +40,17 @@ class Rubric:
 
 
 def yes_or_no(name: str, instructions: str, *, strict_first: bool = False) -> Rubric:
-    """With `strict_first`, an answer that passes GAIA's rule is right without a request."""
+    """With `strict_first`, an answer that is the reference itself is right without a request."""
 
     async def grade(judge: Judge, task: Task, answer: str) -> Score:
-        matches = strict_first and quasi_exact(answer, task.answer)
+        matches = strict_first and _is_the_reference(answer, task)
         return Score.of("correct", matches or await judge.passes(instructions, _fields(task, answer)))
 
     return Rubric(name, grade)
 
 
 async def _three_way(judge: Judge, task: Task, answer: str) -> Score:
-    if quasi_exact(answer, task.answer):
+    if _is_the_reference(answer, task):
         return Score.of("correct", True)
     reply = await judge.ask(_SIMPLEQA, _fields(task, answer))
     if not (verdict := _SIMPLEQA_VERDICT.fullmatch(reply.rpartition("\n")[2])):
@@ -77,6 +77,11 @@ async def _by_the_rows_own_prompt(judge: Judge, task: Task, answer: str) -> Scor
                 return Score.of("correct", float(marks[-1]) == 1)
             break
     raise _no_verdict(reply)
+
+
+def _is_the_reference(answer: str, task: Task) -> bool:
+    # GAIA's rule drops punctuation, so it would take "15 million" for "1.5 million".
+    return normalize(answer) == normalize(task.answer)
 
 
 def _fields(task: Task, answer: str) -> dict[str, str]:
