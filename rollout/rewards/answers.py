@@ -8,14 +8,14 @@ from ...data.trajectory import Trajectory
 
 _BOX = re.compile(r"\\boxed\s*\{")
 _BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
-_NON_ANSWERS = {"", "?", "??", "???", "？", "…", "……", "...", "unknown"}
+_NON_ANSWERS = {"", "?", "??", "???", "？", "…", "……", "..."}
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm)\s*\{([^{}]*)\}")
 
 
 def extract_boxed(text: str) -> str | None:
-    """The content of the last `\\boxed{}`. An unclosed box runs to the end; a placeholder such as `?` is None."""
-    boxes = _boxes(text)
-    return boxes[-1] if boxes and boxes[-1] not in _NON_ANSWERS else None
+    """The content of the last `\\boxed{}`. An unclosed box runs to the end; `?` or `unknown` is None."""
+    box = _last_box(text)
+    return None if box == "unknown" else box
 
 
 def final_reply(trajectory: Trajectory) -> str:
@@ -29,7 +29,8 @@ def final_answer(trajectory: Trajectory) -> str | None:
     if "final_answer" in trajectory.metadata:
         return trajectory.metadata["final_answer"] or None
     reply = final_reply(trajectory)
-    return extract_boxed(reply) if _BOX.search(reply) else reply.strip() or None
+    # To a verifier `unknown` is an answer like any other, and for some tasks the right one.
+    return _last_box(reply) if _BOX.search(reply) else reply.strip() or None
 
 
 def sole_answer(trajectory: Trajectory) -> str | None:
@@ -44,6 +45,11 @@ def normalize(answer: str) -> str:
     plain = " ".join(plain.casefold().split()).removesuffix(".")
     # A table with one fraction in a column holds all its numbers as floats.
     return re.sub(r"^(-?\d+)\.0+$", r"\1", plain)
+
+
+def _last_box(text: str) -> str | None:
+    boxes = _boxes(text)
+    return boxes[-1] if boxes and boxes[-1] not in _NON_ANSWERS else None
 
 
 def _boxes(text: str) -> list[str]:

@@ -1,15 +1,13 @@
 """Rewards for the calls that the model makes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from jsonschema import Draft202012Validator
-from jsonschema.validators import validator_for
-from referencing import Registry
-
 from ...data.errors import UserError
+from ...data.findings import find_problems
 from ...data.openai_format import call_from_openai
-from ...data.trajectory import Tool, ToolCall, Trajectory
+from ...data.trajectory import Message, Tool, ToolCall, Trajectory
 from ...data.values import decoded
 from ..environment import Session, Task
 from .reward import Reward, played_messages
@@ -54,12 +52,9 @@ def match_calls(
 
 def fits_schema(call: ToolCall, tools: Sequence[Tool]) -> bool:
     """A known tool on its own server, with the required arguments, of the right types, and no others."""
-    tool = next((tool for tool in tools if tool.name == call.name), None)
-    if tool is None or (call.server and tool.server and call.server != tool.server):
-        return False
-    schema = {"additionalProperties": False} | tool.parameters
-    # An empty registry, so that a `$ref` in someone's schema is never fetched.
-    return validator_for(schema, Draft202012Validator)(schema, registry=Registry()).is_valid(call.arguments)
+    closed = [replace(tool, parameters={"unevaluatedProperties": False} | tool.parameters) for tool in tools]
+    turn = Trajectory([Message("assistant", tool_calls=(call,))], closed)
+    return not any(find_problems(turn, {"unknown_tool", "invalid_arguments"}))
 
 
 def expected_calls(task: Task) -> list[ToolCall]:

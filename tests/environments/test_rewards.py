@@ -4,11 +4,11 @@ import pytest
 
 from support.environments import build, call, completion, endpoint, play, play_each, serve
 from tooltune.data.errors import UserError
-from tooltune.data.trajectory import Message, ToolCall
+from tooltune.data.trajectory import Message, Tool, ToolCall
 from tooltune.rollout.environment import Session, Task
 from tooltune.rollout.episode import StopReason
 from tooltune.rollout.policy import Reply
-from tooltune.rollout.rewards.calls import match_calls
+from tooltune.rollout.rewards.calls import fits_schema, match_calls
 
 TASK = Task("capital", "What is the capital of France?", "Paris")
 MALFORMED = Reply(Message("assistant", '{"city": "Par'), problem="The arguments are cut short.")
@@ -48,6 +48,8 @@ def score(rewards, turns, task=TASK, **block):
         ("4", " 4.00", 1),
         ("3.1", "3.10", 0),
         ("0", 0, 1),
+        (r"\boxed{unknown}", "Unknown", 1),
+        (r"\boxed{unknown} or \boxed{true}", "true", 0),
         ("Lyon or Paris", "Paris", 0),
         ("Not Paris", "Paris", 0),
         ("-4", 4, 0),
@@ -104,6 +106,23 @@ def test_a_call_to_the_wrong_server_is_bad_format():
         return score(["format"], [turn], tools=["mirothinker_python"], sandbox="monty").reward
 
     assert (formed("tool-python"), formed("tool-search")) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "dict", "properties": {"x": {"type": "float"}}},
+        {"type": "object", "properties": {"x": {"type": "number"}}, "required": True},
+        {"allOf": [{"properties": {"x": {"type": "number"}}}]},
+    ],
+)
+def test_a_schema_as_data_sets_write_it_tells_good_format_from_bad(schema):
+    assert [fits_schema(ToolCall("f", {"x": x}), [Tool("f", "", schema)]) for x in (1.5, "one")] == [True, False]
+
+
+def test_an_invented_argument_is_bad_format():
+    for schema in ({}, {"properties": {}}, {"properties": {"y": {}}}):
+        assert not fits_schema(ToolCall("f", {"x": 1}), [Tool("f", "", schema)])
 
 
 def test_calls_in_the_tasks_own_opening_earn_nothing():
