@@ -27,19 +27,20 @@ class ChatPolicy(Policy):
         self._settings = settings
 
     def open(self, task: Task, seed: int) -> Dialogue:
-        return ChatDialogue(self._replicas.of_group(task.id), self._settings, seed)
+        return ChatDialogue(self._replicas, task.id, self._settings, seed)
 
 
 class ChatDialogue(Dialogue):
-    def __init__(self, endpoint: Endpoint, settings: PlaySettings, seed: int) -> None:
-        self._endpoint = endpoint
+    def __init__(self, replicas: Replicas, group: str, settings: PlaySettings, seed: int) -> None:
+        self._replicas = replicas
+        self._group = group
         self._settings = settings
         self._random = Random(seed)
         self._received: dict[int, tuple[Message, dict[str, Any]]] = {}
         """Turns go back as they came, since services sign their reasoning or want it in a field of their own."""
 
     async def reply(self, view: Trajectory, on_text: Callable[[str], None] | None = None) -> Reply:
-        settings, url = self._settings, self._endpoint.settings.url
+        settings = self._settings
         parameters = {
             "tools": [_offer(tool) for tool in view.tools] or None,
             "max_completion_tokens": settings.max_completion_length,
@@ -48,10 +49,13 @@ class ChatDialogue(Dialogue):
             "repetition_penalty": None if settings.repetition_penalty == 1 else settings.repetition_penalty,
             "seed": self._random.getrandbits(31),
         }
+        history, parameters = self._history(view.messages), present(**parameters | settings.engine.extra_body)
+
+        async def ask(endpoint: Endpoint) -> tuple[str, dict[str, Any]]:
+            return endpoint.settings.url, await endpoint.chat(history, **parameters)
+
         try:
-            answer = await self._endpoint.chat(
-                self._history(view.messages), **present(**parameters | settings.engine.extra_body)
-            )
+            url, answer = await self._replicas.send(self._group, ask)
         except PromptTooLong as error:
             raise ContextFull(str(error)) from None
         choice, usage = answer["choices"][0], answer.get("usage") or {}

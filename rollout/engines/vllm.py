@@ -10,7 +10,7 @@ from typing import Any
 from ...data.chat_format import ChatFormat
 from ...data.errors import UserError
 from ...model.settings import find_adapter
-from ..endpoint import Endpoint, NotFound
+from ..endpoint import Endpoint, NotFound, Refused
 from ..environment import Environment
 from ..errors import Outage
 from ..policy import Policy
@@ -38,18 +38,13 @@ class VllmEngine(Engine):
         group: str = "",
         on_token: Callable[[int], None] | None = None,
     ) -> Completion:
-        endpoint = self._replicas.of_group(group)
         if not self._adapters:
-            completion = await _complete(endpoint, self._model, prompt, sampling, 0)
+            completion = await self._replicas.send(group, lambda to: _complete(to, self._model, prompt, sampling, 0))
         else:
             adapter = self._adapters[-1]
             adapter.requests += 1
             try:
-                completion = await _complete(endpoint, adapter.name, prompt, sampling, adapter.policy_version)
-            except NotFound:
-                # A server that was restarted has forgotten the adapter.
-                await adapter.load(endpoint)
-                completion = await _complete(endpoint, adapter.name, prompt, sampling, adapter.policy_version)
+                completion = await self._replicas.send(group, lambda to: _complete_with(to, adapter, prompt, sampling))
             finally:
                 adapter.requests -= 1
         if on_token:
@@ -72,10 +67,13 @@ class VllmEngine(Engine):
 
     async def use(self, adapter: ServedAdapter) -> None:
         loads = await asyncio.gather(*map(adapter.load, self._replicas.all), return_exceptions=True)
-        for failure in filter(None, loads):
+        for endpoint, failure in zip(self._replicas.all, loads, strict=True):
             if isinstance(failure, Outage):
-                raise UserError(f"The adapter in {adapter.path} was not loaded. {failure}")
-            raise failure
+                if isinstance(failure, Refused) or all(loads):
+                    raise UserError(f"The adapter in {adapter.path} was not loaded. {failure}")
+                self._replicas.rest(endpoint, failure)
+            elif failure:
+                raise failure
         self._adapters.append(adapter)
 
     async def aclose(self) -> None:
@@ -144,6 +142,17 @@ async def _check_processed_logprobs(endpoint: Endpoint, model: str) -> None:
             f"{endpoint.settings.url} gives raw log-probs, which ignore temperature, top_p and penalties. "
             "Start vLLM with --logprobs-mode processed_logprobs."
         )
+
+
+async def _complete_with(
+    endpoint: Endpoint, adapter: ServedAdapter, prompt: Sequence[int], sampling: Sampling
+) -> Completion:
+    try:
+        return await _complete(endpoint, adapter.name, prompt, sampling, adapter.policy_version)
+    except NotFound:
+        # The server was restarted, or was down at the update.
+        await adapter.load(endpoint)
+        return await _complete(endpoint, adapter.name, prompt, sampling, adapter.policy_version)
 
 
 async def _complete(

@@ -153,6 +153,12 @@ def test_a_dead_service_stops_the_job_and_finished_episodes_stay(teacher, recipe
     assert len(teacher.requests) < 40
 
 
+def test_a_dead_replica_costs_no_episode(teacher, served, recipe, run):
+    with running(ChatService(lambda body: failure(503, "Down.")).app) as dead:
+        run_command("rollout", recipe, "--engine.url", json.dumps([dead, served[1]]))
+    assert played(run) == attempts(6)
+
+
 def test_a_long_healthy_past_does_not_hide_a_dead_service():
     watch = OutageWatch(0.2, at_once=8)
     for number in range(10_000):

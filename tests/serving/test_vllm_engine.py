@@ -3,9 +3,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from support.serving import running
+from support.serving import failure, running
 from support.vllm_server import EOS, VllmServer, log_softmax, logits_after
 from tooltune.data.errors import UserError
+from tooltune.rollout.engines import replicas
 from tooltune.rollout.engines.base import Sampling
 from tooltune.rollout.engines.vllm import open_vllm
 from tooltune.rollout.errors import Outage
@@ -156,6 +157,52 @@ def test_a_group_stays_on_one_replica_and_all_get_the_adapter(start, tmp_path):
 
     run(start(*servers), tmp_path, steps)
     assert [{request["prompt"][0] for request in server.requests} for server in servers] == [{1, 4}, {2, 5}, {3, 6}]
+
+
+class MortalServer(VllmServer):
+    def __init__(self):
+        super().__init__()
+        self.down, self.turned_away, alive = False, 0, self.app
+
+        async def app(scope, receive, send):
+            dead = self.down and scope["type"] == "http"
+            self.turned_away += dead
+            await (failure(503, "Down.") if dead else alive)(scope, receive, send)
+
+        self.app = app
+
+
+def test_a_dead_replicas_groups_move_and_it_catches_up_when_it_is_back(start, tmp_path, monkeypatch):
+    servers = dying, *others = [MortalServer() for _ in range(3)]
+
+    async def steps(engine):
+        await engine.update(0, saving(b"0"))
+        dying.down = True
+        for group in range(6):
+            await engine.generate([group], Sampling(1), group=str(group))
+        assert dying.turned_away == 1
+        assert [{request["prompt"][0] for request in server.requests} for server in others] == [{0, 1, 4}, {2, 3, 5}]
+        await engine.update(1, saving(b"1"))
+        dying.down = False
+        monkeypatch.setattr(replicas, "REST_SECONDS", 0)
+        return await engine.generate(PROMPT, Sampling(8), group="0")
+
+    completion = run(start(*servers), tmp_path, steps)
+    assert (len(dying.requests), completion.logprobs) == (1, scored(completion.ids, b"1"))
+
+
+def test_with_every_replica_dead_a_request_is_an_outage_and_an_update_stops_the_run(start, tmp_path):
+    servers = [MortalServer(), MortalServer()]
+
+    async def steps(engine):
+        for server in servers:
+            server.down = True
+        with pytest.raises(Outage, match="Down"):
+            await engine.generate(PROMPT, Sampling(1))
+        await engine.update(0, saving(b"0"))
+
+    with pytest.raises(UserError, match="was not loaded"):
+        run(start(*servers), tmp_path, steps)
 
 
 @pytest.mark.parametrize(
