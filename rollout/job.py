@@ -101,6 +101,10 @@ async def run_job(
         if not attempts:
             return tally
         watch = OutageWatch(settings.max_outage_rate, min(settings.concurrency, len(attempts)))
+        outage_file = folder / "outages" / file.name
+        if not file.exists():
+            # A start that kept no episode did not bind the folder, so its outages may be of other tasks.
+            outage_file.unlink(missing_ok=True)
         stop: UserError | None = None
         writer = None
         async with open_player(settings, environment) as player:
@@ -112,7 +116,7 @@ async def run_job(
                     row = to_row(by_id[episode.task_id], episode)
                     if episode.outage is not None:
                         tally.outages, tally.last_outage = tally.outages + 1, episode.outage
-                        with RowWriter(folder / "outages" / file.name) as outages:
+                        with RowWriter(outage_file) as outages:
                             outages.write(row)
                     else:
                         if writer is None:

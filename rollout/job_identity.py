@@ -22,7 +22,9 @@ def describe_job(settings: PlaySettings, tasks: Sequence[Task]) -> dict[str, Any
     described["engine"] = {key: value for key, value in described["engine"].items() if key not in _FREE_CONNECTION_KEYS}
     digest = hashlib.sha256()
     for task in tasks:
-        digest.update(json.dumps([task.id, repr(task.opening), task.answer], default=_plain).encode())
+        files = {name: hashlib.sha256(content).hexdigest() for name, content in task.files.items()}
+        whole = [task.id, repr(task.opening), task.answer, task.data, files]
+        digest.update(json.dumps(whole, default=_plain, skipkeys=True).encode())
     return described | {
         "tasks": f"{len(tasks)} tasks, digest {digest.hexdigest()[:12]}",
         "weights": _weights_digest([settings.model, settings.adapter]),
@@ -60,7 +62,7 @@ def _changes(old: Any, new: Any, key: str = "") -> Iterator[str]:
 
 
 def _plain(value: Any) -> Any:
-    """Stands for an answer that JSON cannot hold, the same in every process."""
+    """Stands for a value that JSON cannot hold, the same in every process."""
     return sorted(map(str, value)) if isinstance(value, set | frozenset) else type(value).__name__
 
 

@@ -55,6 +55,15 @@ def test_an_outage_is_not_wrong_and_only_it_is_played_again(run, service, tmp_pa
     assert [trajectory.reward for trajectory in read_trajectories("out")] == [1] * 6
 
 
+def test_the_outages_of_a_start_that_kept_nothing_do_not_count_in_the_next(run, service):
+    service.answer = lambda body: failure(503, "Down.")
+    with pytest.raises(SystemExit, match="max_outage_rate"):
+        run(*ADDING, "--output-dir", "out")
+    service.answer = teach
+    result = run(*ADDING, "--output-dir", "out", "--limit", 2)
+    assert (result["total"], result["outages"]) == (2, 0)
+
+
 def test_a_subset_depends_on_its_own_seed_alone(run, tmp_path):
     def played(folder, *more):
         run(*ADDING, "--environment.options.count", 50, "--output-dir", folder, *more)

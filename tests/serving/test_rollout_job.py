@@ -159,6 +159,20 @@ def test_a_dead_replica_costs_no_episode(teacher, served, recipe, run):
     assert played(run) == attempts(6)
 
 
+@pytest.mark.parametrize("mended", [{"expected_state": {"on": False}}, {"files": {"notes.txt": "New."}}])
+def test_a_restart_is_refused_once_a_tasks_checks_or_files_have_changed(teacher, recipe, tmp_path, mended):
+    task = {"prompt": "Switch it.", "expected_state": {"on": True}, "files": {"notes.txt": "Old."}}
+    environment = {"tasks": str(tmp_path / "tasks.jsonl"), "rewards": ["final_state"], "sandbox": "monty"}
+    recipe.write_text(yaml.safe_dump(yaml.safe_load(recipe.read_text()) | {"environment": environment}))
+    teacher.answer = lambda body: {"content": "Done."}
+    (tmp_path / "tasks.jsonl").write_text(json.dumps(task))
+    run_command("rollout", recipe)
+    run_command("rollout", recipe)
+    (tmp_path / "tasks.jsonl").write_text(json.dumps(task | mended))
+    with pytest.raises(SystemExit, match="other settings: tasks was"):
+        run_command("rollout", recipe)
+
+
 def test_a_long_healthy_past_does_not_hide_a_dead_service():
     watch = OutageWatch(0.2, at_once=8)
     for number in range(10_000):
