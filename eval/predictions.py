@@ -21,6 +21,7 @@ from ..rollout.episode_files import episode_file
 from ..rollout.errors import Outage
 from .benchmark import Benchmark
 from .failures import Failure
+from .questions import cell_text
 from .results import Result, conclude, describe, graded_row
 from .summary import COSTS
 
@@ -88,9 +89,7 @@ def _read(source: str, tasks: dict[str, Task]) -> dict[str, list[list[Message]]]
         if "id" not in row.data or not row.data.keys() & {"prediction", "tool_calls"}:
             cause = f"It needs `id` and either `prediction` or `tool_calls`, and has: {', '.join(row.data):.200}."
             raise RowError(row.file, row.number, cause)
-        given = row.data["id"]
-        task_id = str(int(given) if isinstance(given, float) and given.is_integer() else given).strip()
-        if task_id not in tasks:
+        if (task_id := cell_text(row.data["id"])) not in tasks:
             first, *_, last = [*tasks, *tasks]
             raise RowError(row.file, row.number, f"No task has the id '{task_id}'. Ids run from '{first}' to '{last}'.")
         replies[task_id].append(_reply(row))

@@ -99,10 +99,15 @@ class Questions:
         )
 
 
+def cell_text(value: Any) -> str:
+    """A table with a gap in a column holds its whole numbers as floats."""
+    return text_of(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
 def _optional(row: Row, names: Columns) -> str | None:
     values = (row.get(name.casefold()) for name in names)
     # A table writes an empty cell as NaN, which differs from itself.
-    return next(filter(None, (text_of(value).strip() for value in values if value == value)), None)
+    return next(filter(None, (cell_text(value) for value in values if value == value)), None)
 
 
 def _required(row: Row, names: Columns) -> str:

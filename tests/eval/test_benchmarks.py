@@ -137,6 +137,11 @@ def test_futurex_weighs_its_levels(tmp_path):
     assert {name: group["accuracy"] for name, group in result["groups"].items()} == {"level 1": 1, "level 4": 0}
 
 
+def test_ids_and_levels_that_a_table_made_floats_are_whole_numbers(tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", [{"id": 7.0, "prompt": "Who?", "ground_truth": "A", "level": 2.0}])
+    assert score(tmp_path, "futurex-past", data, {7.0: "A"})["metrics"] == {"weighted_score": 1}
+
+
 def test_a_task_without_a_prediction_is_wrong_unless_skipped(tmp_path):
     data = write_lines(tmp_path / "data.jsonl", [ROWS["simpleqa"]] * 4)
     result = score(tmp_path, "simpleqa", data, {0: "I searched.\n**Final answer:** Bern"})
