@@ -45,6 +45,7 @@ _GAIA = Questions(
         "Put your final answer in \\boxed{}. It is matched exactly, so give only a number without units, the fewest "
         "words that answer, or a list of those with commas between them."
     ),
+    rule=rules.GAIA,
     rubric=rubrics.EQUIVALENCE,
     submission=("task_id", "model_answer"),
 )

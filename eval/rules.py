@@ -6,6 +6,7 @@ import string
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ..data.errors import UserError
 from ..data.values import decoded, text_of
@@ -13,7 +14,9 @@ from ..rollout.rewards.answers import normalize
 from ..rollout.rewards.maths import math_equal
 
 _NUMBER = re.compile(r"(?<![\w.])-?\$?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]")
+# A minus sign, a mark between digits and the marks of C++ or F# change what an answer says.
+_IDLE_PUNCTUATION = re.compile(rf"(?!(?<!\w)-\d|(?<=\d)[./:-]\d|[+#]){_PUNCTUATION.pattern}")
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,13 @@ class Rule:
     """Of an answer and the reference."""
 
 
-def quasi_exact(answer: str, reference: str) -> bool:
+def quasi_exact(answer: str, reference: str, ignored: re.Pattern[str] = _PUNCTUATION) -> bool:
     """GAIA's rule. The reference decides whether the answer is read as a number, a list or a text."""
     if _as_float(reference) is None and re.search("[,;]", reference):
         given, wanted = re.split("[,;]", answer), re.split("[,;]", reference)
         return len(given) == len(wanted) and all(map(_same_item, given, wanted))
-    if _as_float(reference) is None and (bare := reference.translate(_NO_PUNCTUATION)).strip():
-        return _squeezed(answer.translate(_NO_PUNCTUATION)) == _squeezed(bare)
+    if _as_float(reference) is None and (bare := ignored.sub("", reference)).strip():
+        return _squeezed(ignored.sub("", answer)) == _squeezed(bare)
     return _same_item(answer, reference)
 
 
@@ -59,7 +62,8 @@ def forecast_mark(answer: str, reference: str) -> float:
     return 1.0 if given == wanted else 0.8 * len(set(given[: len(wanted)]) & set(wanted)) / len(wanted)
 
 
-STRICT = Rule("strict (GAIA's quasi-exact match)", quasi_exact)
+GAIA = Rule("strict (GAIA's quasi-exact match)", quasi_exact)
+STRICT = Rule("strict (equal number, list or text)", partial(quasi_exact, ignored=_IDLE_PUNCTUATION))
 NUMBER = Rule("equal number", same_number)
 FORECAST = Rule("FutureX's rules, with a tolerance of 5% on numbers", forecast_mark)
 

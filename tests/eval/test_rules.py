@@ -2,7 +2,7 @@ import pytest
 
 from tooltune.data.trajectory import ToolCall
 from tooltune.eval.bfcl_rules import AcceptedCall
-from tooltune.eval.rules import forecast_mark, quasi_exact, same_number
+from tooltune.eval.rules import GAIA, STRICT, forecast_mark, quasi_exact, same_number
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,15 @@ from tooltune.eval.rules import forecast_mark, quasi_exact, same_number
 )
 def test_gaias_rule(answer, reference, passes):
     assert quasi_exact(answer, reference) is passes
+    assert STRICT.mark(answer, reference) == passes
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference"), [("15 million", "1.5 million"), ("5 °C", "-5 °C"), ("C", "C++"), ("21", "2-1")]
+)
+def test_only_gaia_ignores_punctuation_that_changes_the_meaning(answer, reference):
+    assert GAIA.mark(answer, reference) and not STRICT.mark(answer, reference)
+    assert STRICT.mark(f"{reference}.", reference)
 
 
 @pytest.mark.parametrize(
