@@ -11,6 +11,7 @@ import yaml
 
 from ..data.errors import UserError, suggest
 from ..data.settings import validate
+from ..data.yaml_text import load_yaml
 from ..model.settings import LoraSettings
 from .settings import STAGES, Recipe, StageRecipe
 
@@ -113,22 +114,12 @@ def _resolved(recipe: Recipe) -> dict[str, Any]:
     return {"stage": dumped.pop("stage"), **dumped} if "stage" in dumped else dumped
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def _read(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise UserError(f"There is no recipe at {file}. `tooltune init DIR` writes one to start from.")
     try:
         with file.open("rb") as stream:
-            given = yaml.load(stream, _UniqueKeyLoader)
+            given = load_yaml(stream)
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not valid YAML: {error}") from None
     if not isinstance(given, dict):

@@ -9,6 +9,7 @@ from jinja2 import DictLoader, StrictUndefined, TemplateError, TemplateSyntaxErr
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...data.errors import UserError, suggest
+from ...data.yaml_text import load_yaml
 
 Section = str | dict[str, str | list[str]]
 """One template, or templates by name with an optional list of `components` that picks and orders them."""
@@ -20,7 +21,7 @@ _PARTICULAR = {"rollback": {"rollbacks"}, "summary": _ENDING, "llm_answer": _END
 
 def read_prompts(file: Path) -> Any:
     try:
-        return yaml.safe_load(file.read_text(encoding="utf-8-sig"))
+        return load_yaml(file.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise ValueError(f"cannot read {file} as UTF-8 YAML: {error}") from None
 

@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 from ...data.errors import UserError, suggest
 from ...data.settings import Settings, validate
 from ...data.trajectory import Tool
+from ...data.yaml_text import load_yaml
 from ..errors import ToolError
 from ..sandboxes import Sandbox
 from ..tool import BoundTool
@@ -70,13 +71,14 @@ class Skill:
 
     @classmethod
     def read(cls, file: Path) -> Self:
-        from frontmatter import YAMLHandler, parse
+        from frontmatter import YAMLHandler
 
         text, handler = _read_text(file).strip(), YAMLHandler()
-        if not handler.detect(text):
+        if not handler.detect(text) or len(handler.FM_BOUNDARY.findall(text)) < 2:
             raise UserError(f"{file} must begin with `name` and `description` between two lines of ---.")
+        header, instructions = map(str.strip, handler.split(text))
         try:
-            given, instructions = parse(text, handler=handler)
+            given = load_yaml(header) or {}
         except yaml.YAMLError as error:
             raise UserError(f"{file}: the front matter is not valid YAML. Quote text with a colon. {error}") from None
         front = validate(FrontMatter, given, f"{file}, front matter")

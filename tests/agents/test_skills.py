@@ -102,6 +102,8 @@ def test_a_file_as_people_save_it_gives_the_same_skill(tmp_path, saved):
     ("files", "message"),
     [
         ({"SKILL.md": "# Steps"}, "must begin with"),
+        ({"SKILL.md": "---\nname: tables\nSteps"}, "must begin with"),
+        ({"SKILL.md": TABLES.replace("name: tables", "name: a\nname: b")}, "'name' is given twice"),
         ({"SKILL.md": TABLES.replace("description", "summary")}, "description: Field required"),
         ({"SKILL.md": TABLES.replace("How to", "Tables: how to")}, "Quote text with a colon"),
         ({"SKILL.md": TABLES.replace("name: tables", "name: my tables")}, "name: String should match"),
