@@ -88,7 +88,10 @@ class Conversation:
             for end in _ever_shorter(shown, self.transcript.opening_length):
                 with suppress(ContextFull):
                     view = self._window.shown if end == len(shown) else _followed_by(shown[:end], request)
-                    return (await self._turn(view, closing=True)).message.content
+                    reply = await self._turn(view, closing=True)
+                    if reply.truncated:  # As data, it would be given an end that the model never wrote.
+                        self.trajectory.messages[-1] = replace(reply.message, train=False)
+                    return reply.message.content
         return None
 
     async def _turn(self, shown: list[Message], *, closing: bool) -> Reply:

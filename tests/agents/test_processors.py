@@ -185,3 +185,9 @@ def test_a_misspelt_processor_or_option_gets_the_nearest_one():
         play([], output_processors=["summery"])
     with pytest.raises(UserError, match="Did you mean 'only_at_limit'"):
         play([], output_processors=[{"name": "summary", "options": {"only_at_limits": True}}])
+
+
+def test_a_summary_that_is_cut_off_is_no_example_to_imitate():
+    episode, _ = play(["Done.", "\\boxed{42}" + " the tool" * 50], max_tokens=20, output_processors=["summary"])
+    turns = [message.train for message in episode.trajectory.messages if message.role == "assistant"]
+    assert turns == [True, False]
