@@ -10,6 +10,7 @@ import torch
 @dataclass(frozen=True)
 class MemoryPlan:
     max_tree_tokens: int
+    max_trunk_tokens: int
     activation_checkpointing: bool
 
 
@@ -33,6 +34,15 @@ def activation_bytes_per_token(config: Any, dtype: torch.dtype, checkpointing: b
     return layers * hidden * dtype.itemsize + 2 * layer if checkpointing else (layers + 1) * layer
 
 
+def trunk_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """A trunk's keys and values, their float32 copy and its gradient."""
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    return config.num_hidden_layers * 2 * width * (dtype.itemsize + 8)
+
+
 def device_bytes(device: torch.device) -> int:
     """The whole memory, not the free memory, so that a resumed run splits its steps as the first one did."""
     return (
@@ -52,12 +62,21 @@ def plan_memory(
     checkpointing: bool | None,
 ) -> MemoryPlan:
     """Fill in whichever of the last two settings the recipe left open."""
+    budget = 0.75 * spare_bytes
 
     def tokens_that_fit(recomputing: bool) -> int:
-        return int(0.75 * spare_bytes / activation_bytes_per_token(config, dtype, recomputing))
+        return int(budget / activation_bytes_per_token(config, dtype, recomputing))
 
     if checkpointing is None:
         checkpointing = tokens_that_fit(False) < max(longest_segment, max_tree_tokens or 0)
     # Beyond this, sharing saves little more, and a tree only takes memory.
     useful = 4 * max(efficient_tree_tokens(device_type), longest_segment)
-    return MemoryPlan(max_tree_tokens or max(1, min(useful, tokens_that_fit(checkpointing))), checkpointing)
+    tree_bytes, trunk_bytes = (
+        activation_bytes_per_token(config, dtype, checkpointing),
+        trunk_bytes_per_token(config, dtype),
+    )
+    # The longest segment must fit. A trunk comes next, and larger trees get what remains.
+    left = budget - max(longest_segment, max_tree_tokens or 0) * tree_bytes
+    trunk_tokens = max(0, min(longest_segment, int(left / trunk_bytes)))
+    tree_tokens = max(1, min(useful, int((budget - trunk_tokens * trunk_bytes) / tree_bytes)))
+    return MemoryPlan(max_tree_tokens or tree_tokens, trunk_tokens, checkpointing)

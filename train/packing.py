@@ -22,8 +22,9 @@ class TreeLimits(NamedTuple):
     """Of a tree with its trunk."""
     efficient_tokens: int
     """Past this a larger tree is no faster in itself, so it takes only bundles that share with it."""
-    trunk_step: int | None
-    """A trunk's length is a multiple of this. None rules trunks out."""
+    max_trunk_tokens: int
+    trunk_step: int
+    """A trunk's length is a multiple of this."""
 
 
 class Grove(NamedTuple):
@@ -66,8 +67,9 @@ def pack(bundles: Sequence[Sequence[Segment]], ranks: int, limits: TreeLimits | 
 
 def _fill_groves(bundles: Sequence[Sequence[Segment]], share: list[int], limits: TreeLimits) -> list[Grove]:
     groves, loose = [], []
-    for family, context in _families(bundles, share):
-        trunk = context // limits.trunk_step * limits.trunk_step if limits.trunk_step else 0
+    for family, common in _families(bundles, share):
+        context = min(common, limits.max_trunk_tokens)
+        trunk = context // limits.trunk_step * limits.trunk_step
         if trunk and len(trees := _fill_trees(bundles, family, limits, context)) > 1:
             groves.append(Grove(trunk, trees))
         else:

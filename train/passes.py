@@ -11,14 +11,13 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedType, gather_object
 from torch import Tensor, nn
-from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from ..data.segment import Segment
 from ..model.head import Scoring
 from ..model.tree import Tree, build_tree
 from ..model.tree_model import TreeModel, trunk_step
 from ..model.trunk import Trunk
-from .memory import efficient_tree_tokens
+from .memory import MemoryPlan, efficient_tree_tokens
 from .objectives import Loss
 from .packing import Grove, Place, TreeLimits, pack
 
@@ -46,17 +45,20 @@ class Passes:
         wrapped: nn.Module,
         model: TreeModel,
         terms: list[Term],
-        max_tree_tokens: int,
+        memory: MemoryPlan,
         scoring: Scoring,
     ) -> None:
         self._accelerator, self._wrapped, self._model = accelerator, wrapped, model
         self._terms, self._scoring = terms, scoring
         device = accelerator.device.type
-        # Under ZeRO-3 every rank must run the layers equally often, and a trunk is one more run.
-        step = None if is_deepspeed_zero3_enabled() else trunk_step(device)
-        limits = TreeLimits(max_tree_tokens, efficient_tree_tokens(device), step) if model.shares_prefixes else None
+        self._deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
+        # DeepSpeed needs all ranks to run the layers equally often and to yield gradients in one order. A trunk
+        # changes both, and ZeRO-2 would then add up gradients of different weights.
+        trunk_tokens = 0 if self._deepspeed else memory.max_trunk_tokens
+        limits = TreeLimits(memory.max_tree_tokens, efficient_tree_tokens(device), trunk_tokens, trunk_step(device))
         bundles = [term.segments for term in terms]
-        self._groves = pack(bundles, accelerator.num_processes, limits)[accelerator.process_index]
+        by_rank = pack(bundles, accelerator.num_processes, limits if model.shares_prefixes else None)
+        self._groves = by_rank[accelerator.process_index]
         self._sums: dict[str, Any] = defaultdict(float)
         self._counts: Counter[str] = Counter()
         self._computed_tokens = 0
@@ -83,8 +85,7 @@ class Passes:
             last = number == len(trees)
             # Without this, DeepSpeed would step its optimiser after every tree.
             accelerator.gradient_state._set_sync_gradients(last)
-            deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
-            with nullcontext() if last or deepspeed else accelerator.no_sync(self._wrapped):
+            with nullcontext() if last or self._deepspeed else accelerator.no_sync(self._wrapped):
                 # The ranks' gradients are averaged, and the terms' shares must add up.
                 accelerator.backward(self._tree_loss(places, trunk, slopes) * accelerator.num_processes)
         return self._metrics()

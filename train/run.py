@@ -110,7 +110,7 @@ def _train_stage(
             f"{str(model.get_base_model().dtype).removeprefix('torch.')}. {stage.described_counts}"
         )
         origin = {"data": stage.fingerprint, "adapter": adapter_digest, "layout": launcher.optimiser_layout}
-        trainer = TreeTrainer(model, arguments, stage, folder, memory.max_tree_tokens, origin)
+        trainer = TreeTrainer(model, arguments, stage, folder, memory, origin)
         try:
             _run_steps(trainer, folder, arena)
         finally:

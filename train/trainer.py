@@ -23,6 +23,7 @@ from ..model.head import Scoring
 from ..model.loading import save_adapter, trained_weights
 from ..model.tree import model_inputs
 from ..model.tree_model import TreeModel
+from .memory import MemoryPlan
 from .passes import Passes, Term
 from .ranks import together
 from .run_folder import ORIGIN_FILE, RunFolder, checkpoint_step
@@ -75,7 +76,7 @@ class TreeTrainer(Trainer):
         arguments: TrainingArguments,
         stage: Stage,
         folder: RunFolder,
-        max_tree_tokens: int,
+        memory: MemoryPlan,
         origin: dict[str, Any],
     ) -> None:
         arguments.max_steps = stage.total_steps
@@ -83,7 +84,7 @@ class TreeTrainer(Trainer):
         arguments._n_gpu = min(arguments.n_gpu, 1)
         super().__init__(model=model, args=arguments, train_dataset=range(stage.total_steps))  # type: ignore[arg-type]
         self.remove_callback(PrinterCallback)
-        self.tree_model, self.stage, self._folder, self._max_tree_tokens = model, stage, folder, max_tree_tokens
+        self.tree_model, self.stage, self._folder, self._memory = model, stage, folder, memory
         self.origin = origin
         """What must be the same for a checkpoint to be resumed."""
         self._step_metrics: dict[str, float] = {}
@@ -182,7 +183,7 @@ class TreeTrainer(Trainer):
 
     def _make_passes(self, terms: list[Term], scoring: Scoring) -> Passes:
         self._step_tokens = sum(len(model_inputs(segment)) for term in terms for segment in term.segments)
-        return Passes(self.accelerator, self.model_wrapped, self.tree_model, terms, self._max_tree_tokens, scoring)
+        return Passes(self.accelerator, self.model_wrapped, self.tree_model, terms, self._memory, scoring)
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._folder.staging)

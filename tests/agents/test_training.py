@@ -34,7 +34,7 @@ def test_a_300_call_episode_is_packed_into_trees_within_the_token_budget():
     turns = [*(call("look", page=page) for page in range(300)), "42"]
     episode, engine = play(turns, environment=Archive(padding=40), max_turns=301, context={"keep_tool_results": 5})
     budget = max(map(len, episode.segments)) + 8192
-    (groves,) = pack([episode.segments], 1, TreeLimits(budget, budget, trunk_step=8))
+    (groves,) = pack([episode.segments], 1, TreeLimits(budget, budget, budget, trunk_step=8))
     trees = [build_tree([episode.segments[part] for _, part in tree]) for grove in groves for tree in grove.trees]
     assert len(trees) > 1
     assert max(map(len, trees)) <= budget

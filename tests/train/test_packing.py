@@ -1,14 +1,17 @@
 import numpy as np
 import pytest
+import torch
+from transformers import Qwen2Config
 
 from support.segments import after_context, random_segments
 from tooltune.data.segment import Segment
 from tooltune.model.tree import build_tree
+from tooltune.train.memory import activation_bytes_per_token, plan_memory, trunk_bytes_per_token
 from tooltune.train.packing import TreeLimits, pack
 
 
-def trees_by_rank(bundles, ranks, max_tokens, efficient_tokens, trunk_step=None):
-    plan = pack(bundles, ranks, TreeLimits(max_tokens, efficient_tokens, trunk_step))
+def trees_by_rank(bundles, ranks, max_tokens, efficient_tokens, max_trunk_tokens=0):
+    plan = pack(bundles, ranks, TreeLimits(max_tokens, efficient_tokens, max_trunk_tokens, trunk_step=2))
     return [[tree for grove in groves for tree in grove.trees] for groves in plan]
 
 
@@ -16,7 +19,7 @@ def trees_by_rank(bundles, ranks, max_tokens, efficient_tokens, trunk_step=None)
 def test_each_segment_is_placed_once_and_trees_keep_to_the_budget(seed):
     segments = after_context(random_segments(seed, count=18), seed % 5 * 3)
     bundles = [segments[start : start + 1 + seed % 3] for start in range(0, 18, 1 + seed % 3)]
-    plan = trees_by_rank(bundles, 1 + seed % 4, max_tokens=45, efficient_tokens=30, trunk_step=2)
+    plan = trees_by_rank(bundles, 1 + seed % 4, max_tokens=45, efficient_tokens=30, max_trunk_tokens=10)
     placed = sorted(place for trees in plan for tree in trees for place in tree)
     assert placed == [(index, part) for index, bundle in enumerate(bundles) for part in range(len(bundle))]
     for trees in plan:
@@ -51,6 +54,18 @@ def test_rows_with_one_long_context_share_it_as_a_trunk():
         return [[Segment(np.array(row, np.int32), np.arange(len(row)) >= 2 + context)] for row in ids]
 
     bundles = rows(3, 5, 1) + rows(4, 200, 6) + rows(5, 5, 1) + rows(6, 100, 4) + rows(7, 30, 2)
-    (groves,) = pack(bundles, 1, TreeLimits(1000, 125, trunk_step=8))
+    (groves,) = pack(bundles, 1, TreeLimits(1000, 125, 1000, trunk_step=8))
     shapes = [(trunk, [len(tree) for tree in trees]) for trunk, trees in groves]
     assert shapes == [(200, [2, 2, 2]), (96, [2, 2]), (0, [2, 2])]
+    (groves,) = pack(bundles, 1, TreeLimits(300, 125, 50, trunk_step=8))
+    assert max(grove.trunk_tokens for grove in groves) == 48
+
+
+@pytest.mark.parametrize(("spare_gib", "whole_trunk"), [(22, False), (50, True)])
+def test_a_trunk_and_a_tree_fit_in_memory_together(spare_gib, whole_trunk):
+    sizes = {"hidden_size": 5120, "intermediate_size": 13824, "num_attention_heads": 40, "num_key_value_heads": 8}
+    config, dtype = Qwen2Config(num_hidden_layers=48, **sizes), torch.bfloat16
+    plan = plan_memory(config, dtype, "cuda", spare_gib << 30, 16384, None, None)
+    tree = plan.max_tree_tokens * activation_bytes_per_token(config, dtype, plan.activation_checkpointing)
+    assert tree + plan.max_trunk_tokens * trunk_bytes_per_token(config, dtype) < 0.76 * (spare_gib << 30)
+    assert plan.max_tree_tokens >= 16384 and (plan.max_trunk_tokens == 16384) == whole_trunk

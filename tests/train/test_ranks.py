@@ -32,6 +32,8 @@ def alone(recipes, tmp_path_factory):
         "sft": recipes["sft"] | uneven | {"dataset": {"path": recipes["sft"]["dataset"], "validation": 0.1}},
         "dpo": recipes["dpo"] | continued | {"batch_size": 5, "max_tree_tokens": 300, "max_grad_norm": 0.1},
         "grpo": recipes["grpo"] | continued | {"beta": 0.1, "eval_tasks": 3, "overlap": False, "batch_size": 3},
+        # An odd batch gives the ranks' trunks different numbers of trees.
+        "trunk": recipes["sft"] | uneven | {"batch_size": 5, "max_tree_tokens": 1},
         "half": recipes["dpo"] | continued | {"dtype": "bfloat16", "activation_checkpointing": True},
         "experts": recipes["sft"]
         | {"model": save_talker(folder / "moe", "qwen3_moe"), "activation_checkpointing": True}
@@ -61,7 +63,7 @@ def launch(request, alone, serve, talker, tmp_path_factory):
             "sft": job("sft", "sft"),
             "dpo": job("dpo", "dpo", environ=sharded if launcher == "zero3" else {}),
             "grpo": job("grpo", "grpo", engine),
-            "trunk": job("trunk", "sft", {"max_tree_tokens": 1}),
+            "trunk": job("trunk", "trunk"),
             "half": job("half", "half"),
             "experts": job("experts", "experts"),
             "stopped": job("stopped", "dpo", **stop),
@@ -88,7 +90,7 @@ def launch(request, alone, serve, talker, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo", "grpo", "experts"])
+@pytest.mark.parametrize("name", ["sft", "dpo", "grpo", "trunk", "experts"])
 def test_two_ranks_give_the_adapter_of_one_process(launch, alone, name):
     assert [outcome[name] for outcome in launch.outcomes] == [alone.jobs[name]["max_steps"]] * 2
     ours, theirs = launch.folder / name, alone.folder / name
@@ -99,12 +101,8 @@ def test_two_ranks_give_the_adapter_of_one_process(launch, alone, name):
         assert column(ours, metric) == pytest.approx(column(theirs, metric), rel=1e-3, abs=1e-6)
 
 
-def test_trees_of_one_row_still_share_their_trunk(launch, alone):
-    assert distance(launch.folder / "trunk/adapter", alone.folder / "sft/adapter") < 1e-5
-    assert column(launch.folder / "trunk", "grad_norm") == pytest.approx(
-        column(alone.folder / "sft", "grad_norm"), 1e-3
-    )
-    assert (column(launch.folder / "trunk", "tokens_saved")[0] > 0) == (launch.launcher != "zero3")
+def test_trees_of_one_row_share_their_trunk_except_under_deepspeed(launch):
+    assert (column(launch.folder / "trunk", "tokens_saved")[0] > 0) == (launch.launcher == "ddp")
 
 
 def test_the_launcher_was_really_used(launch):

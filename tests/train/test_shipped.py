@@ -62,6 +62,12 @@ def test_a_recipe_for_a_real_model(name, recipes, serve, tmp_path, monkeypatch):
     assert column(Path(last.output_dir), "sampler_kl")[0] < 0.01
 
 
+def test_the_learning_recipe(talker, tmp_path):
+    small = [*SMALL.split(), "--max_length=8192", "--sft.num_tasks=4", "--grpo.max_refills=0"]
+    main(["train", str(shipped_recipes()["learning"]), *small, "--model", talker, "--output_dir", str(tmp_path)])
+    assert [len(column(tmp_path / stage, "loss")) for stage in ("sft", "grpo")] == [2, 2]
+
+
 def test_accelerate_launch_runs_the_three_stages_in_turn(recipes, talker, tmp_path):
     main(["init", str(tmp_path / "recipes")])
     environ = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
