@@ -1,6 +1,6 @@
 python: ...; from tooltune.cli import launch; launch(__file__); r"""
 # The first and last lines let `accelerate launch` run this file.
-# A full cold start from a teacher whose habits a small model cannot copy, then GRPO. It takes about 15 minutes on a CPU.
+# A full cold start from a teacher whose habits a small model cannot copy, then GRPO.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 dialect: mirau
 environment:
