@@ -6,7 +6,7 @@ dialect: mirau
 environment:
   name: shop
   sandbox: monty
-  options: {mental_shares: {left: 0.8}}
+  options: {mental_shares: {left: 0.5}}
 agent:
   max_turns: 5
 max_length: 1536

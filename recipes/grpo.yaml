@@ -6,7 +6,7 @@ dialect: mirau
 environment:
   name: shop
   sandbox: monty
-  options: {mental_shares: {left: 0.8}}
+  options: {mental_shares: {left: 0.5}}
 agent:
   max_turns: 5
 max_length: 1536
@@ -15,10 +15,11 @@ eval_tasks: 100
 adapter: runs/dpo
 output_dir: runs/grpo
 
-batch_size: 8
+batch_size: 6
 num_generations: 4
 max_steps: 7
-learning_rate: 1.5e-4
+learning_rate: 8e-5
+lr_scheduler_type: constant
 adam_beta1: 0.7
 eval_on_start: false
 # """

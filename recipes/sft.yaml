@@ -6,7 +6,7 @@ dialect: mirau
 environment:
   name: shop
   sandbox: monty
-  options: {mental_shares: {left: 0.8}}
+  options: {mental_shares: {left: 0.5}}
 agent:
   max_turns: 5
 max_length: 1536
@@ -15,7 +15,7 @@ eval_tasks: 100
 output_dir: runs/sft
 
 # With no `dataset`, SFT learns the environment's scripted solutions.
-num_tasks: 128
+num_tasks: 160
 batch_size: 4
 learning_rate: 1.5e-3
 warmup_steps: 1
