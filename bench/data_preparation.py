@@ -115,7 +115,7 @@ def main() -> None:
         write_rows(corpus, path, options.rows)
         print(f"{options.rows:,} rows, {path.stat().st_size / 2**20:,.0f} MB\n")
         print("| Work | Wall s | CPU s | Tokens | Peak memory added, MB |\n|---|---|---|---|---|")
-        environment = os.environ | {"TOOLTUNE_CACHE": folder, "HF_HUB_OFFLINE": "1"}
+        environment = os.environ | {"TOOLTUNE_CACHE": folder, "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
         for name in jobs:
             if not options.only or any(word in name for word in options.only):
                 command = [sys.executable, __file__, "--corpus", str(corpus), "--measure", name, str(path)]

@@ -74,9 +74,10 @@ class Skill:
         from frontmatter import YAMLHandler
 
         text, handler = _read_text(file).strip(), YAMLHandler()
-        if not handler.detect(text) or len(handler.FM_BOUNDARY.findall(text)) < 2:
-            raise UserError(f"{file} must begin with `name` and `description` between two lines of ---.")
-        header, instructions = map(str.strip, handler.split(text))
+        try:
+            header, instructions = map(str.strip, handler.split(text if handler.detect(text) else ""))
+        except ValueError:
+            raise UserError(f"{file} must begin with `name` and `description` between two lines of ---.") from None
         try:
             given = load_yaml(header) or {}
         except yaml.YAMLError as error:
