@@ -25,7 +25,8 @@ def init(folder: Path, /, *, source: Annotated[str, Parameter(name="--from")] = 
         raise UserError(f"No recipe is called '{source}'. {suggest(source, shipped)}")
     main = shipped[source]
     if main.parent == RECIPES:
-        files = [main, *(RECIPES / name for name in yaml.safe_load(main.read_bytes()).get("stages", ()))]
+        stages = yaml.safe_load(main.read_bytes()).get("stages", ())
+        files = [main, *(RECIPES / stage for stage in stages if isinstance(stage, str))]
     else:
         files = [file for file in main.parent.rglob("*") if file.is_file() and "__pycache__" not in file.parts]
     copies = {folder / file.relative_to(main.parent): file.read_bytes() for file in files}
