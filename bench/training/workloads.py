@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tooltune.data.chat_format import ChatFormat
+from tooltune.data.conversion import write_rows
 from tooltune.data.dataset import read_trajectories
 from tooltune.data.openai_format import pair_to_row, to_row
 from tooltune.data.pairs import compared_sides, make_pairs
@@ -59,18 +60,20 @@ class Workload:
 def make_workload(name: str, corpus: Path, chat: ChatFormat, size: int, max_length: int, folder: Path) -> Workload:
     if name == "grpo":
         return _grpo(corpus, chat, size)
+    file = folder / f"{name}.jsonl"
     if name == "dpo":
         pairs = list(islice(cycle(_pairs(corpus, chat, max_length)), size))
         sides = [[_segment(chat, side) for side in compared_sides(pair)] for pair in pairs]
         rows = [_labelled(chosen, "chosen_") | _labelled(rejected, "rejected_") for chosen, rejected in sides]
-        segments, written = [segment for pair in sides for segment in pair], map(pair_to_row, pairs)
+        segments = [segment for pair in sides for segment in pair]
+        write_rows(file, map(pair_to_row, pairs))
     else:
         whole = read_trajectories(str(corpus / FILES[name])) if name in FILES else MADE[name](corpus)
-        trajectories = list(islice(filter(None, (_trimmed(each, chat, max_length) for each in whole)), size))
-        segments, written = [_segment(chat, each) for each in trajectories], map(to_row, trajectories)
+        trimmed = filter(None, (_trimmed(each, chat, max_length) for each in whole))
+        write_rows(file, map(to_row, islice(trimmed, size)))
+        # Reading turns MiroRL's markup into calls. The peers must get the tokens that tooltune then trains on.
+        segments = [_segment(chat, each) for each in read_trajectories(str(file))]
         rows = [_labelled(segment) for segment in segments]
-    file = folder / f"{name}.jsonl"
-    file.write_text("".join(json.dumps(row) + "\n" for row in written))
     recipe = {"dataset": str(file), "batch_size": len(rows), "dialect": chat.dialect.name}
     return Workload("dpo" if name == "dpo" else "sft", rows, recipe, segments)
 
