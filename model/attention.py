@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ..data.errors import UserError
+from .llama_layer import fuse_decoder_layers, selects_final_rows
 
 ATTENTION_NAME = "tooltune"
 
@@ -17,8 +18,16 @@ AttentionPlan = Callable[[nn.Module, Tensor, Tensor, Tensor, float, int | None],
 """(layer, query, key, value, scale, sliding window) to output. Tensors are (1, heads, tokens, head size)."""
 
 
-def run_decoder(decoder: nn.Module, ids: Tensor, positions: Tensor, plan: AttentionPlan) -> Tensor:
-    """The final hidden state of each token in one flat row."""
+def accept_plans(model: PreTrainedModel) -> None:
+    model.set_attn_implementation(ATTENTION_NAME)
+    fuse_decoder_layers(model)
+
+
+def run_decoder(
+    decoder: nn.Module, ids: Tensor, positions: Tensor, plan: AttentionPlan, wanted: Tensor | None = None
+) -> Tensor:
+    """The final hidden state of each token in one flat row, or of the `wanted` ones."""
+    selects = selects_final_rows(decoder)
     # transformers passes a 4-D mask through. Given none, it would build a dense one from the positions.
     unused_mask = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=ids.device)
     output = decoder(
@@ -27,8 +36,10 @@ def run_decoder(decoder: nn.Module, ids: Tensor, positions: Tensor, plan: Attent
         attention_mask=unused_mask,
         use_cache=False,
         attention_plan=plan,
+        **({"final_rows": wanted} if selects else {}),
     )
-    return output.last_hidden_state[0]
+    hidden = output.last_hidden_state[0]
+    return hidden if selects or wanted is None else hidden[wanted]
 
 
 def _attention(

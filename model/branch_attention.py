@@ -1,5 +1,6 @@
-"""Tree attention off CUDA: one kernel call a branch, with all its descendants' queries stacked against its keys."""
+"""Tree attention off CUDA: a branch's keys are read once, for all its descendants' queries together."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,9 @@ from torch import Tensor, nn
 
 from .partial_attention import HIDDEN, attend, attend_backward, merge_into, visibility_mask
 from .tree import Tree
+
+# The kernel computes the hidden half of a causal square too, in blocks of 512 keys. Halving one saves a quarter.
+LONGEST_CAUSAL_PART = 400
 
 
 class _Part(NamedTuple):
@@ -21,30 +25,40 @@ class BranchAttention:
 
     def __init__(self, tree: Tree, first_query: int) -> None:
         self._tree, self._first_query = tree, first_query
-        self._branches = [(0, first_query, len(tree))] if first_query else []
-        self._branches += [
-            (max(start, first_query), end, last) for start, end, last in tree.branches if end > first_query
-        ]
+        self._spans = [(slice(first_query, len(tree)), slice(0, first_query))] if first_query else []
+        for start, end, last in tree.branches:
+            self._spans += _spans(max(start, first_query), end, last) if end > first_query else ()
         self._parts: dict[int | None, list[_Part]] = {}
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         if window not in self._parts:
-            self._parts[window] = [self._part(*branch, window, query) for branch in self._branches]
+            self._parts[window] = [self._part(*span, window, query) for span in self._spans]
         output: Any = _AttendByParts.apply(query, key, value, scale, self._parts[window])
         return output
 
-    def _part(self, start: int, end: int, subtree_end: int, window: int | None, like: Tensor) -> _Part:
-        # Depth first, a branch is followed by exactly the nodes that see all of it: that is a causal mask.
-        first = max(start, self._first_query)
-        depths = self._tree.depths[first:subtree_end], self._tree.depths[start:end]
+    def _part(self, queries: slice, keys: slice, window: int | None, like: Tensor) -> _Part:
+        depths = self._tree.depths[queries], self._tree.depths[keys]
         mask = None
         if window is not None and depths[0].max() - depths[1][0] >= window:
             of_queries, of_keys = (torch.as_tensor(each, device=like.device)[None] for each in depths)
             mask = visibility_mask(of_queries, of_keys, window, like.dtype)
-        queries = slice(first - self._first_query, subtree_end - self._first_query)
-        return _Part(queries, slice(start, end), mask, causal=first == start)
+        rows = slice(queries.start - self._first_query, queries.stop - self._first_query)
+        return _Part(rows, keys, mask, causal=queries.start == keys.start)
+
+
+def _spans(start: int, end: int, subtree_end: int) -> Iterator[tuple[slice, slice]]:
+    """A branch's attention, as (queries, keys). Depth first, it is followed by exactly the nodes that see all of it."""
+    if end - start <= LONGEST_CAUSAL_PART:
+        yield slice(start, subtree_end), slice(start, end)
+        return
+    middle = start + (end - start) // 32 * 16
+    yield from _spans(start, middle, middle)
+    yield from _spans(middle, end, end)
+    yield slice(middle, end), slice(start, middle)
+    if subtree_end > end:
+        yield slice(end, subtree_end), slice(start, end)
 
 
 class _AttendByParts(torch.autograd.Function):
@@ -65,9 +79,9 @@ class _AttendByParts(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         query, key, value, output, logsumexp = ctx.saved_tensors
         by_query = torch.zeros_like(query, dtype=torch.float32)
-        by_key, by_value = torch.empty_like(key), torch.empty_like(value)
+        by_key, by_value = (torch.zeros_like(each, dtype=torch.float32) for each in (key, value))
         for queries, keys, mask, causal in ctx.parts:
-            share, by_key[:, :, keys], by_value[:, :, keys] = attend_backward(
+            shares = attend_backward(
                 gradients[0][:, :, queries],
                 query[:, :, queries],
                 key[:, :, keys],
@@ -78,5 +92,6 @@ class _AttendByParts(torch.autograd.Function):
                 mask,
                 causal,
             )
-            by_query[:, :, queries] += share
-        return by_query.to(query.dtype), by_key, by_value, None, None
+            for total, rows, share in zip((by_query, by_key, by_value), (queries, keys, keys), shares, strict=True):
+                total[:, :, rows].add_(share)
+        return by_query.to(query.dtype), by_key.to(key.dtype), by_value.to(value.dtype), None, None

@@ -16,7 +16,7 @@ from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_z
 from transformers.utils import logging as transformers_logging
 
 from ..data.errors import UserError
-from .attention import ATTENTION_NAME
+from .attention import accept_plans
 from .hardware import choose_device, choose_dtype, keep_freed_memory
 from .head import FrozenHead
 from .lora import fuse_lora_layers
@@ -94,7 +94,7 @@ def as_tree_model(peft_model: Any, share_prefixes: bool = True) -> TreeModel:
         if obstacle := sharing_obstacle(base) or dropout_obstacle(base):
             logger.warning(f"Training this model without shared prefixes, which is slower: {obstacle}.")
         else:
-            base.set_attn_implementation(ATTENTION_NAME)
+            accept_plans(base)
             peft_model.shares_prefixes = True
     return peft_model
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .hardware import free_bytes
-from .lora import FusedLoraLinear
+from .lora import plain_factors
 
 
 class PackedLinear(nn.Module):
@@ -34,9 +34,8 @@ def snapshot(model: nn.Module) -> nn.Module:
 def _view(module: nn.Module, packs: bool) -> nn.Module:
     view = copy.copy(module)
     view.training = False
-    if packs and isinstance(view, FusedLoraLinear) and (factors := view.plain_factors()):
-        down, up, scale = factors
-        return PackedLinear(torch.addmm(view.weight, up, down, alpha=scale), view.bias)
+    if packs and (factors := plain_factors(view)):
+        return PackedLinear(torch.addmm(factors.weight, factors.up, factors.down, alpha=factors.scale), factors.bias)
     if packs and isinstance(view, nn.Linear) and view.weight.dtype == torch.float32:
         return PackedLinear(view.weight, view.bias)
     # Adapter variants read their children's weights, so those stay as they are.

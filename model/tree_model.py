@@ -79,10 +79,10 @@ def _run_tree(decoder: nn.Module, tree: Tree, trunk: Trunk | None, device: torch
     start = trunk.length if trunk else 0
     if trunk and not trunk.computed:
         ids, depths, plan = _row(tree.trunk(start), 0, device)
-        run_decoder(decoder, ids, depths, trunk.recording(plan))
+        run_decoder(decoder, ids, depths, trunk.recording(plan), wanted=depths[:1])
     ids, depths, plan = _row(tree, start, device)
-    hidden = run_decoder(decoder, ids, depths, trunk.preceding(plan) if trunk else plan)
-    return hidden[torch.as_tensor(tree.predictors - start, device=device)]
+    predictors = torch.as_tensor(tree.predictors - start, device=device)
+    return run_decoder(decoder, ids, depths, trunk.preceding(plan) if trunk else plan, predictors)
 
 
 def _row(tree: Tree, start: int, device: torch.device) -> tuple[Tensor, Tensor, AttentionPlan]:

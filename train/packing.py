@@ -70,7 +70,9 @@ def _fill_groves(bundles: Sequence[Sequence[Segment]], share: list[int], limits:
     for family, common in _families(bundles, share):
         context = min(common, limits.max_trunk_tokens)
         trunk = context // limits.trunk_step * limits.trunk_step
-        if trunk and len(trees := _fill_trees(bundles, family, limits, context)) > 1:
+        trees = _fill_trees(bundles, family, limits, context) if trunk else []
+        # A trunk is one more pass, which a few tokens do not repay.
+        if trunk * (len(trees) - 1) > WORTH_SHARING * limits.efficient_tokens:
             groves.append(Grove(trunk, trees))
         else:
             loose += family

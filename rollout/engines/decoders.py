@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...model.attention import ATTENTION_NAME, run_decoder
+from ...model.attention import accept_plans, run_decoder
 from ...model.hardware import free_bytes
 from ...model.snapshot import snapshot
 from .cache_attention import CacheAttention, Chunk
@@ -29,7 +29,7 @@ class SharedDecoder:
     """Computes each distinct prefix once: across a group, across turns, and while samples still agree."""
 
     def __init__(self, model: PreTrainedModel, cache_tokens: int | None) -> None:
-        model.set_attn_implementation(ATTENTION_NAME)
+        accept_plans(model)
         self._model = model
         self._cache = PrefixCache(cache_tokens or _tokens_that_fit(model))
         self.capacity = self._cache.capacity
