@@ -118,9 +118,9 @@ def _backward(
     low_ranks, downs, *matrices = saved
     ups, weights = matrices[: len(gradients)], matrices[len(gradients) :]
     by_low_ranks = torch.cat([by @ (up * scale) for by, up, scale in zip(gradients, ups, ctx.scales, strict=True)], 1)
-    by_downs = (by_low_ranks.T @ rows).split(ctx.ranks)
+    by_downs = (rows.T @ by_low_ranks).T.split(ctx.ranks)
     by_factors = [
-        (None, None, by_down, (low_rank.T @ by).mul_(scale).T, None)
+        (None, None, by_down, (by.T @ low_rank).mul_(scale), None)
         for by_down, low_rank, by, scale in zip(
             by_downs, low_ranks.split(ctx.ranks, 1), gradients, ctx.scales, strict=True
         )

@@ -33,6 +33,12 @@ class Chunk(NamedTuple):
         return np.arange(self.row, self.row + self.count)
 
 
+class _Layout(NamedTuple):
+    places: Tensor
+    """Of a part's queries, among the batch's (token, head) pairs."""
+    mask: Tensor | None
+
+
 @dataclass
 class _Part:
     """Groups of queries, each with its own keys. All are (groups, tokens)."""
@@ -40,7 +46,9 @@ class _Part:
     rows: Tensor
     slots: Tensor
     key_depths: Tensor
-    masks: dict[int | None, Tensor | None] = field(default_factory=dict)
+    shared: bool
+    """Its keys come before all its queries, which also have keys in an earlier part."""
+    layouts: dict[tuple[int, int, int | None], _Layout] = field(default_factory=dict)
 
 
 class CacheAttention:
@@ -53,41 +61,39 @@ class CacheAttention:
         alike: dict[tuple[int, int], list[tuple[Chunk, int]]] = defaultdict(list)
         for chunk, start in self._share_prefixes(chunks):
             alike[chunk.count.bit_length(), max(63, len(chunk.slots) - start).bit_length()].append((chunk, start))
-        self._own = [self._padded_part(tails) for tails in alike.values()]
+        self._parts = [*map(self._padded_part, alike.values()), *self._shared]
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         store = self._cache.write(layer, self.new_slots, torch.stack([key[0], value[0]]).permute(2, 0, 1, 3))
-        queries = query[0].transpose(0, 1)
+        _, heads, tokens, head_size = query.shape
+        queries = query[0].transpose(0, 1).reshape(-1, head_size)
         output = queries.new_empty(queries.shape, dtype=torch.float32)
-        logsumexp = output.new_empty(queries.shape[:2])
-        for part in self._own:
-            attended, logsumexp[part.rows] = self._attend(part, queries, store, scale, window)
-            output[part.rows] = attended.float()
-        for part in self._shared:
-            merged = output[part.rows], logsumexp[part.rows]
-            merge_into(*merged, *self._attend(part, queries, store, scale, window))
-            output[part.rows], logsumexp[part.rows] = merged
-        return output.to(query.dtype).transpose(0, 1)[None]
+        logsumexp = output.new_empty(len(queries))
+        for part in self._parts:
+            if (heads, key.shape[1], window) not in part.layouts:
+                part.layouts[heads, key.shape[1], window] = self._layout(part, heads, key.shape[1], window, query.dtype)
+            places, mask = part.layouts[heads, key.shape[1], window]
+            gathered = store.index_select(0, part.slots.flatten()).unflatten(0, part.slots.shape)
+            keys, values = gathered.permute(2, 0, 3, 1, 4)
+            asking = queries.index_select(0, places).view(*keys.shape[:2], -1, head_size)
+            attended, weights = attend(asking, keys, values, scale, mask)
+            found = attended.reshape(-1, head_size).float(), weights.flatten()
+            if part.shared:
+                merge_into(*found, output.index_select(0, places), logsumexp.index_select(0, places))
+            output.index_copy_(0, places, found[0])
+            logsumexp.index_copy_(0, places, found[1])
+        return output.to(query.dtype).view(1, tokens, heads, head_size).transpose(1, 2)
 
-    def _attend(
-        self, part: _Part, queries: Tensor, store: Tensor, scale: float, window: int | None
-    ) -> tuple[Tensor, Tensor]:
-        """The output and log-sum-exp of a part, by (group, query, head)."""
-        if window not in part.masks:
-            mask = visibility_mask(self.depths[part.rows], part.key_depths, window, queries.dtype)
-            part.masks[window] = mask if mask.any() else None
-        gathered = store.index_select(0, part.slots.flatten()).unflatten(0, part.slots.shape)
-        key, value = gathered.permute(2, 0, 3, 1, 4)
-        query = queries[part.rows]
-        if query.shape[1] == 1:
-            # The heads that share a key head become its queries, so that its keys are read once.
-            by_key_head = query.view(*key.shape[:2], -1, query.shape[-1])
-            output, logsumexp = attend(by_key_head, key, value, scale, part.masks[window])
-            return output.reshape(query.shape), logsumexp.reshape(query.shape[:-1])
-        output, logsumexp = attend(query.transpose(1, 2), key, value, scale, part.masks[window])
-        return output.transpose(1, 2), logsumexp.transpose(1, 2)
+    def _layout(self, part: _Part, heads: int, key_heads: int, window: int | None, dtype: torch.dtype) -> _Layout:
+        """The heads that share a key head become its queries, so that its keys are read once."""
+        by_key_head = torch.arange(heads, device=self._device).view(key_heads, 1, -1)
+        places = (part.rows[:, None, :, None] * heads + by_key_head).flatten()
+        if part.shared and window is None:
+            return _Layout(places, None)
+        depths = self.depths[part.rows].repeat_interleave(heads // key_heads, 1)
+        return _Layout(places, visibility_mask(depths, part.key_depths, window, dtype))
 
     def _share_prefixes(self, chunks: list[Chunk]) -> list[tuple[Chunk, int]]:
         """Make the shared parts, and return each chunk with the depth from which it reads its own keys."""
@@ -97,9 +103,11 @@ class CacheAttention:
             group, start = pending.pop()
             first = group[0].cached
             end = start + min(common_prefix_length(first[start:], chunk.cached[start:]) for chunk in group)
-            if (end - start) * (len(group) - 1) >= WORTH_SHARING:
-                rows = np.concatenate([chunk.rows for chunk in group])
-                self._shared.append(self._part(rows[None], first[None, start:end], np.arange(start, end)[None]))
+            # A long chunk counts as several, because a shared part needs no mask.
+            if (end - start) * (sum(1 + chunk.count // 64 for chunk in group) - 1) >= WORTH_SHARING:
+                arrays = np.concatenate([chunk.rows for chunk in group]), first[start:end], np.arange(start, end)
+                rows, slots, key_depths = (self._tensor(array[None]) for array in arrays)
+                self._shared.append(_Part(rows, slots, key_depths, shared=True))
                 start = end
             forks: dict[int, list[Chunk]] = defaultdict(list)
             for chunk in group:
@@ -117,10 +125,7 @@ class CacheAttention:
         rows = np.stack([chunk.rows.take(query_steps, mode="clip") for chunk, _ in tails])
         slots = np.stack([chunk.slots.take(start + key_steps, mode="clip") for chunk, start in tails])
         key_depths = np.stack([start + key_steps for _, start in tails])
-        return self._part(rows, slots, key_depths)
-
-    def _part(self, rows: NDArray[np.int64], slots: NDArray[np.int64], key_depths: NDArray[np.int64]) -> _Part:
-        return _Part(self._tensor(rows), self._tensor(slots), self._tensor(key_depths))
+        return _Part(self._tensor(rows), self._tensor(slots), self._tensor(key_depths), shared=False)
 
     def _tensor(self, array: NDArray[np.int64]) -> Tensor:
         return torch.as_tensor(array, device=self._device)

@@ -1,32 +1,38 @@
 """Guesses at a sequence's next tokens, from what followed the same tokens before.
 
-A small batch leaves the hardware waiting for weights, so checking a few guesses in the same pass is nearly free, and
-the markup of calls is easy to guess. Every token is still drawn from the model: a guess only saves a pass.
+A pass reads all the weights and each sequence's keys, whatever its length, and the markup of calls is easy to guess.
+Every token is still drawn from the model: a guess only saves a pass.
 """
 
-CONTEXT = 3
-MAX_ENTRIES = 2**18
+from collections.abc import Container, Iterator
+
+CONTEXTS = (4, 12)
+MAX_ENTRIES = 2**17
+# A token's chance after a context starts from its chance after a shorter one, which counts as this many sightings.
+DOUBT = 2.0
 
 
 class Drafter:
     def __init__(self) -> None:
-        self._followers: dict[tuple[int, ...], tuple[int, bool]] = {}
-        """What followed last time, and whether it had also the time before."""
+        self._followers: dict[tuple[int, ...], dict[int, int]] = {}
+        """How often each token has followed a context."""
 
     def learn(self, tokens: list[int]) -> None:
         """Note the last token."""
         if len(self._followers) >= MAX_ENTRIES:
             self._followers.clear()
-        context = tuple(tokens[-CONTEXT - 1 : -1])
-        before, _ = self._followers.get(context, (None, False))
-        self._followers[context] = tokens[-1], before == tokens[-1]
+        for length in CONTEXTS:
+            counts = self._followers.setdefault(tuple(tokens[-length - 1 : -1]), {})
+            counts[tokens[-1]] = counts.get(tokens[-1], 0) + 1
 
-    def guess(self, tokens: list[int], limit: int) -> list[int]:
-        recent = tokens[-CONTEXT:]
-        guessed: list[int] = []
-        while len(guessed) < limit:
-            token, repeated = self._followers.get(tuple((recent + guessed)[-CONTEXT:]), (0, False))
-            if not repeated:
-                break
-            guessed.append(token)
-        return guessed
+    def guesses(self, tokens: list[int], least_chance: float, stop_ids: Container[int]) -> Iterator[int]:
+        """For as long as there is this chance that all are right."""
+        recent, all_right = tokens[-CONTEXTS[-1] :], 1.0
+        while known := [counts for length in CONTEXTS if (counts := self._followers.get(tuple(recent[-length:])))]:
+            token, chance = max(known[-1], key=known[-1].__getitem__), 0.0
+            for counts in known:
+                chance = (counts.get(token, 0) + DOUBT * chance) / (sum(counts.values()) + DOUBT)
+            if token in stop_ids or (all_right := all_right * chance) < least_chance:
+                return
+            recent.append(token)
+            yield token

@@ -31,9 +31,9 @@ from .sampler import Draw, sample
 
 logger = logging.getLogger(__name__)
 
-# Guesses fill a batch up to this many tokens. Beyond it they would cost as much as the passes that they save.
-DRAFTED_BATCH = 64
-LONGEST_DRAFT = 12
+LONGEST_DRAFT = 16
+# Each guess takes a row of logits.
+GUESSES_PER_PASS = 512
 
 
 @dataclass(eq=False)
@@ -125,11 +125,7 @@ class LocalEngine(Engine):
     @torch.inference_mode()
     def _step(self, batch: list[_Request]) -> list[tuple[_Request, list[tuple[int, float]]]]:
         """For each request that is ready, a draw after its last token and after each guess."""
-        for request in batch:
-            room = min(LONGEST_DRAFT, DRAFTED_BATCH // len(batch) - 1)
-            # The penalty would have to see the guesses.
-            limit = room if request.sampling.repetition_penalty == 1 else 0
-            request.sequence.draft = self._drafter.guess(request.sequence.tokens, limit)
+        self._draft(batch)
         try:
             rows, logits = self._decoder.step([request.sequence for request in batch])
         except Exception:
@@ -144,6 +140,17 @@ class LocalEngine(Engine):
         ]
         drawn = iter(sample(logits, draws))
         return [(request, list(islice(drawn, len(rows[request.sequence])))) for request in ready]
+
+    def _draft(self, batch: list[_Request]) -> None:
+        # A small batch leaves the hardware waiting for weights, so there a wrong guess costs little.
+        least_chance, room = 0.7 * len(batch) / (len(batch) + 3), GUESSES_PER_PASS
+        for request in batch:
+            sequence, sampling = request.sequence, request.sampling
+            guesses = self._drafter.guesses(sequence.tokens, least_chance, sampling.stop_ids)
+            # The penalty would have to see the guesses.
+            limit = min(LONGEST_DRAFT, room) if sampling.repetition_penalty == 1 else 0
+            sequence.draft = list(islice(guesses, limit))
+            room -= len(sequence.draft)
 
     def _advance(self, request: _Request, token: int, logprob: float) -> None:
         tokens = request.sequence.tokens

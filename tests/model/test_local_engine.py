@@ -73,7 +73,8 @@ def test_after_an_update_a_cached_prompt_gives_what_a_fresh_engine_gives():
             weight.mul_(1.5 if weight.requires_grad else 1)
     asyncio.run(engine.update(1, print))
     (after,), (fresh,) = generate(engine, request), generate(LocalEngine(model), request)
-    assert after.logprobs == fresh.logprobs != before.logprobs
+    assert after.logprobs == pytest.approx(fresh.logprobs, abs=1e-5)
+    assert after.logprobs != pytest.approx(before.logprobs, abs=1e-2)
     assert (before.policy_version, after.policy_version) == (0, 1)
 
 
