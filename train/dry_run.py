@@ -11,7 +11,7 @@ from .footprint import footprint, plan_for
 from .grpo import ASSUMED_LONGEST_EPISODE
 from .held_out import HeldOut
 from .launcher import Launcher, find_launcher
-from .memory import activation_bytes_per_token, device_bytes
+from .memory import activation_bytes_per_token, device_bytes, trunk_bytes_per_token
 from .preparation import model_config, prepare_stage
 from .progress import Progress
 from .recipe import Pipeline, stages_of
@@ -51,8 +51,8 @@ def _check_stage(recipe: StageRecipe, progress: Progress) -> None:
 def _estimate(model: Any, recipe: StageRecipe, launcher: Launcher, longest: int) -> list[str]:
     device, base, held = choose_device(recipe.device), model.get_base_model(), footprint(model, recipe, launcher)
     total = device_bytes(device) // (1 if device.type == "cuda" else launcher.ranks)
-    recomputing = plan_for(model, recipe, device.type, total - sum(held), longest).activation_checkpointing
-    tokens = max(longest, recipe.max_tree_tokens or 0)
+    plan = plan_for(model, recipe, launcher, device.type, total - sum(held), longest)
+    recomputing, tokens = plan.activation_checkpointing, max(longest, recipe.max_tree_tokens or 0)
     parts = {
         f"weights ({'4-bit' if recipe.load_in_4bit else str(base.dtype).removeprefix('torch.')})": held.weights,
         "gradients and optimiser": held.training_state,
@@ -60,6 +60,10 @@ def _estimate(model: Any, recipe: StageRecipe, launcher: Launcher, longest: int)
             tokens * activation_bytes_per_token(base.config, base.dtype, recomputing)
         ),
     }
+    if trunk := plan.max_trunk_tokens:
+        parts[f"keys and values of a shared prefix of {trunk} tokens"] = trunk * trunk_bytes_per_token(
+            base.config, base.dtype
+        )
     needed = sum(parts.values())
     verdict = "" if needed <= total else " It will not fit here."
     return [

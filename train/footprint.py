@@ -36,6 +36,11 @@ def footprint(model: Any, recipe: TrainRecipe, launcher: Launcher) -> Footprint:
     return Footprint(weights // launcher.ranks if launcher.zero_stage == 3 else weights, state)
 
 
-def plan_for(model: Any, recipe: TrainRecipe, device_type: str, spare_bytes: int, longest_segment: int) -> MemoryPlan:
+def plan_for(
+    model: Any, recipe: TrainRecipe, launcher: Launcher, device_type: str, spare_bytes: int, longest_segment: int
+) -> MemoryPlan:
     base, chosen = model.get_base_model(), (recipe.max_tree_tokens, recipe.activation_checkpointing)
-    return plan_memory(base.config, base.dtype, device_type, spare_bytes, longest_segment, *chosen)
+    # DeepSpeed needs all ranks to run the layers equally often and to yield gradients in one order. A trunk
+    # changes both, and ZeRO-2 would then add up gradients of different weights.
+    trunks = recipe.share_prefixes and not launcher.zero_stage
+    return plan_memory(base.config, base.dtype, device_type, spare_bytes, longest_segment, *chosen, trunks=trunks)

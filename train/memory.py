@@ -20,7 +20,7 @@ def efficient_tree_tokens(device_type: str) -> int:
 
 
 def activation_bytes_per_token(config: Any, dtype: torch.dtype, checkpointing: bool) -> int:
-    """What the backward pass keeps of a decoder with LoRA on every linear layer."""
+    """What the backward pass keeps of a stock decoder with LoRA on every linear layer. A fused one keeps less."""
     config = config.get_text_config()
     hidden, layers = config.hidden_size, config.num_hidden_layers
     if experts := getattr(config, "num_experts_per_tok", None):
@@ -60,8 +60,10 @@ def plan_memory(
     longest_segment: int,
     max_tree_tokens: int | None,
     checkpointing: bool | None,
+    *,
+    trunks: bool = True,
 ) -> MemoryPlan:
-    """Fill in whichever of the last two settings the recipe left open."""
+    """Fill in `max_tree_tokens` and `checkpointing` where the recipe left them open."""
     budget = 0.75 * spare_bytes
 
     def tokens_that_fit(recomputing: bool) -> int:
@@ -77,6 +79,6 @@ def plan_memory(
     )
     # The longest segment must fit. A trunk comes next, and larger trees get what remains.
     left = budget - max(longest_segment, max_tree_tokens or 0) * tree_bytes
-    trunk_tokens = max(0, min(longest_segment, int(left / trunk_bytes)))
+    trunk_tokens = max(0, min(longest_segment, int(left / trunk_bytes))) if trunks else 0
     tree_tokens = max(1, min(useful, int((budget - trunk_tokens * trunk_bytes) / tree_bytes)))
     return MemoryPlan(max_tree_tokens or tree_tokens, trunk_tokens, checkpointing)

@@ -52,10 +52,8 @@ class Passes:
         self._terms, self._scoring = terms, scoring
         device = accelerator.device.type
         self._deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
-        # DeepSpeed needs all ranks to run the layers equally often and to yield gradients in one order. A trunk
-        # changes both, and ZeRO-2 would then add up gradients of different weights.
-        trunk_tokens = 0 if self._deepspeed else memory.max_trunk_tokens
-        limits = TreeLimits(memory.max_tree_tokens, efficient_tree_tokens(device), trunk_tokens, trunk_step(device))
+        efficient = efficient_tree_tokens(device)
+        limits = TreeLimits(memory.max_tree_tokens, efficient, memory.max_trunk_tokens, trunk_step(device))
         bundles = [term.segments for term in terms]
         by_rank = pack(bundles, accelerator.num_processes, limits if model.shares_prefixes else None)
         self._groves = by_rank[accelerator.process_index]

@@ -142,7 +142,8 @@ def _plan_memory(stage: Stage, arena: Arena, arguments: TrainingArguments, launc
     device = arguments.device
     sharers = 1 if device.type == "cuda" else PartialState().num_processes
     spare = device_bytes(device) // sharers - sum(footprint(arena.model, stage.recipe, launcher))
-    return plan_for(arena.model, stage.recipe, device.type, min(gather_object([spare])), stage.longest_segment)
+    least = min(gather_object([spare]))
+    return plan_for(arena.model, stage.recipe, launcher, device.type, least, stage.longest_segment)
 
 
 def _run_steps(trainer: TreeTrainer, folder: RunFolder, arena: Arena) -> None:

@@ -25,7 +25,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
     drawn: dict[int, tuple[int, float]] = {}
     for (temperature, top_p), indices in alike.items():
         group = [draws[index] for index in indices]
-        scores = logits[[draw.row for draw in group]].float()
+        scores = logits.index_select(0, torch.tensor([draw.row for draw in group], device=logits.device)).float()
         for row, draw in zip(scores, group, strict=True):
             _penalise_repeats(row, draw)
         if temperature == 0:

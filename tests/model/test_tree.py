@@ -1,4 +1,5 @@
 import logging
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from tooltune.model import head, partial_attention
 from tooltune.model.checkpointing import enable_activation_checkpointing
 from tooltune.model.flex_attention import BLOCK, FlexTreeAttention
 from tooltune.model.head import Scoring
+from tooltune.model.llama_layer import selects_final_rows
 from tooltune.model.loading import as_tree_model
 from tooltune.model.tree import build_tree, model_inputs
 from tooltune.model.tree_model import trunk_step
@@ -112,7 +114,62 @@ def test_devices_without_a_fused_kernel_get_the_same(architecture, monkeypatch):
     assert_equals_plain(adapted_model(architecture), as_tree_model(adapted_model(architecture)), random_segments(1))
 
 
-@pytest.mark.parametrize("lora", [{}, {"modules_to_save": ["lm_head"]}, {"use_dora": True}, {"use_rslora": True}])
+@pytest.mark.parametrize("threads", [1, 3, 4, 8])
+@pytest.mark.parametrize("architecture", ["llama", "mixed_sliding"])
+def test_any_number_of_threads_gets_the_same(architecture, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    segments = after_context(random_segments(threads, count=3, longest_branch=100), 900)
+    assert_equals_plain(adapted_model(architecture), as_tree_model(adapted_model(architecture)), segments)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "fused"),
+    [
+        *((name, {}, name != "qwen3_moe") for name in SHARING),
+        ("llama", {"attention_bias": True, "mlp_bias": True}, True),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, True),
+        ("llama", {"hidden_act": "gelu"}, False),
+    ],
+)
+def test_the_fused_layer_is_used_where_it_equals_the_stock_one(architecture, config, fused):
+    stock, model = adapted_model(architecture, config), as_tree_model(adapted_model(architecture, config))
+    assert selects_final_rows(model.get_decoder()) == fused
+    (segment,) = segments = random_segments(5, count=1)
+    assert_equals_plain(stock, model, segments)
+    torch.testing.assert_close(*(plain_logprobs(each, segment.ids) for each in (model, stock)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_in_bfloat16_the_gradient_is_as_near_the_true_one_as_the_stock_models(architecture):
+    def flat_gradient(model, logprobs):
+        return torch.cat([gradient.flatten() for gradient in gradients(model, logprobs).values()])
+
+    segments = random_segments(6, longest_branch=200)
+    exact, stock, model = (adapted_model(architecture) for _ in range(3))
+    for weight in chain(stock.parameters(), model.parameters()):
+        weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
+    true, plain = (
+        flat_gradient(each, torch.cat([plain_logprobs(each, s.ids)[s.trained_positions - 1] for s in segments]))
+        for each in (exact, stock)
+    )
+    tree = build_tree(segments)
+    ours = flat_gradient(model, as_tree_model(model)(tree=tree)[0][np.concatenate(tree.predictions)])
+    assert (ours - true).norm() < 1.25 * (plain - true).norm() < 0.1 * true.norm()
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {},
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["input_layernorm"]},
+        {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["mlp"]},
+        {"target_modules": ["q_proj", "v_proj", "up_proj"]},
+        {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"v_proj": 3, "gate_proj": 5}},
+        {"use_dora": True},
+        {"use_rslora": True},
+    ],
+)
 def test_chunks_temperature_and_adapter_variants(lora, monkeypatch):
     monkeypatch.setattr(head, "DEFAULT_LOGITS_PER_CHUNK", 512 * 5)
     stock, model = adapted_model("llama", **lora), as_tree_model(adapted_model("llama", **lora))

@@ -33,9 +33,12 @@ def after_context(segments, length):
     return [Segment(np.concatenate([ids, s.ids]), np.concatenate([weights, s.weights])) for s in segments]
 
 
-def adapted_model(architecture, **lora):
-    """A stock PEFT model whose adapter does something."""
-    base = build_tiny_model(architecture, attn_implementation="eager")
+def adapted_model(architecture, base_config=None, **lora):
+    """A stock PEFT model whose adapter, norms and biases do something."""
+    base = build_tiny_model(architecture, attn_implementation="eager", **base_config or {})
+    for weight in base.parameters():
+        if weight.ndim == 1:
+            weight.data += 0.2 * torch.randn_like(weight)
     config = LoraConfig(
         task_type="CAUSAL_LM", r=4, **{"target_modules": "all-linear", "init_lora_weights": False} | lora
     )

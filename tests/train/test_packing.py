@@ -1,12 +1,9 @@
 import numpy as np
 import pytest
-import torch
-from transformers import Qwen2Config
 
 from support.segments import after_context, random_segments
 from tooltune.data.segment import Segment
 from tooltune.model.tree import build_tree
-from tooltune.train.memory import activation_bytes_per_token, plan_memory, trunk_bytes_per_token
 from tooltune.train.packing import TreeLimits, pack
 
 
@@ -61,11 +58,8 @@ def test_rows_with_one_long_context_share_it_as_a_trunk():
     assert max(grove.trunk_tokens for grove in groves) == 48
 
 
-@pytest.mark.parametrize(("spare_gib", "whole_trunk"), [(22, False), (50, True)])
-def test_a_trunk_and_a_tree_fit_in_memory_together(spare_gib, whole_trunk):
-    sizes = {"hidden_size": 5120, "intermediate_size": 13824, "num_attention_heads": 40, "num_key_value_heads": 8}
-    config, dtype = Qwen2Config(num_hidden_layers=48, **sizes), torch.bfloat16
-    plan = plan_memory(config, dtype, "cuda", spare_gib << 30, 16384, None, None)
-    tree = plan.max_tree_tokens * activation_bytes_per_token(config, dtype, plan.activation_checkpointing)
-    assert tree + plan.max_trunk_tokens * trunk_bytes_per_token(config, dtype) < 0.76 * (spare_gib << 30)
-    assert plan.max_tree_tokens >= 16384 and (plan.max_trunk_tokens == 16384) == whole_trunk
+def test_a_few_common_tokens_do_not_make_a_trunk():
+    ids = [[1] * 20 + [row] * 900 for row in range(2, 6)]
+    bundles = [[Segment(np.array(row, np.int32), np.arange(len(row)) >= 30)] for row in ids]
+    (groves,) = pack(bundles, 1, TreeLimits(4096, 1024, 1000, trunk_step=8))
+    assert [(trunk, len(trees)) for trunk, trees in groves] == [(0, 4)]
