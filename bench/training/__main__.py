@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -43,6 +44,7 @@ class Timing:
     seconds: float
     peak_bytes: int
     scaled: bool
+    first_loss: float
 
     def __str__(self) -> str:
         return f"{'~' * self.scaled}{self.seconds:.1f} s, {self.peak_bytes / 2**30:.1f} GiB"
@@ -80,7 +82,13 @@ def measure(job: Job, variant: Variant) -> dict[str, Any] | None:
 
 def fastest(job: Job, candidates: list[Variant], scale: float) -> Timing | None:
     timings = [
-        Timing(variant, scale * median(result["seconds"][1:] or result["seconds"]), result["peak_bytes"], scale != 1)
+        Timing(
+            variant,
+            scale * median(result["seconds"][1:] or result["seconds"]),
+            result["peak_bytes"],
+            scale != 1,
+            result["first_loss"],
+        )
         for variant in candidates
         if (result := measure(job, variant))
     ]
@@ -115,6 +123,14 @@ def table_row(name: str, workload: Workload, timings: dict[str, Timing | None], 
     return f"| {' | '.join(cells)} |"
 
 
+def check_losses(name: str, timings: Collection[Timing | None], tolerance: float) -> None:
+    """Systems that were timed on the same rows must have done the same work."""
+    for scaled in (False, True):
+        losses = [timing.first_loss for timing in timings if timing and timing.scaled == scaled]
+        if losses and max(losses) - min(losses) > tolerance * max(losses):
+            sys.exit(f"On {name} the first step's losses differ, so the times do not compare: {losses}")
+
+
 def main(
     *,
     workloads: Words = NAMES,
@@ -123,9 +139,9 @@ def main(
     rows: int = 16,
     max_length: int = 2560,
     rank: int = 16,
-    repeats: int = 3,
-    seconds: float = 60,
-    sample_tokens: int = 4000,
+    repeats: int = 2,
+    seconds: float = 25,
+    sample_tokens: int = 2500,
     corpus: Annotated[Path, cyclopts.Parameter(env_var="TOOLTUNE_CORPUS")],
 ) -> None:
     """Time an optimiser step in tooltune, TRL and ms-swift.
@@ -173,6 +189,9 @@ def main(
                     settled[system] = timing.variant
             ideal_s = needed_flops(workload, AutoConfig.from_pretrained(model)) / rate
             print(table_row(name, workload, timings, ideal_s), flush=True)
+            # Each system samples its own episodes.
+            if workload.stage != "grpo":
+                check_losses(name, timings.values(), 1e-3 if dtype.itemsize == 4 else 2e-2)
 
 
 cyclopts.run(main)

@@ -12,9 +12,9 @@ import numpy as np
 
 from tooltune.data.chat_format import ChatFormat
 from tooltune.data.conversion import write_rows
-from tooltune.data.dataset import read_trajectories
 from tooltune.data.openai_format import pair_to_row, to_row
 from tooltune.data.pairs import compared_sides, make_pairs
+from tooltune.data.reading import read_records, read_trajectories
 from tooltune.data.segment import Segment
 from tooltune.data.trajectory import Message, PreferencePair, ToolCall, Trajectory
 from tooltune.rollout.environment import Environment, Score, Session, Split, Task
@@ -62,11 +62,11 @@ def make_workload(name: str, corpus: Path, chat: ChatFormat, size: int, max_leng
         return _grpo(corpus, chat, size)
     file = folder / f"{name}.jsonl"
     if name == "dpo":
-        pairs = list(islice(cycle(_pairs(corpus, chat, max_length)), size))
+        write_rows(file, map(pair_to_row, islice(cycle(_pairs(corpus, chat, max_length)), size)))
+        pairs = [PreferencePair(*record.sides) for record in read_records(file)]
         sides = [[_segment(chat, side) for side in compared_sides(pair)] for pair in pairs]
         rows = [_labelled(chosen, "chosen_") | _labelled(rejected, "rejected_") for chosen, rejected in sides]
         segments = [segment for pair in sides for segment in pair]
-        write_rows(file, map(pair_to_row, pairs))
     else:
         whole = read_trajectories(str(corpus / FILES[name])) if name in FILES else MADE[name](corpus)
         trimmed = filter(None, (_trimmed(each, chat, max_length) for each in whole))
