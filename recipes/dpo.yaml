@@ -16,9 +16,10 @@ adapter: runs/sft
 output_dir: runs/dpo
 
 # With no `dataset`, DPO pairs the policy's own right and wrong episodes.
-num_tasks: 12
+num_tasks: 6
 num_generations: 4
 batch_size: 4
+max_steps: 1
 # Keep this low: a wrong episode is mostly right turns, and pushing hard against it unlearns them.
 learning_rate: 3e-5
 sft_weight: 1.0

@@ -15,10 +15,10 @@ eval_tasks: 100
 adapter: runs/dpo
 output_dir: runs/grpo
 
-batch_size: 6
+batch_size: 8
 num_generations: 4
-max_steps: 7
-learning_rate: 8e-5
+max_steps: 4
+learning_rate: 1e-4
 lr_scheduler_type: constant
 adam_beta1: 0.7
 eval_on_start: false
