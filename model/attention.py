@@ -1,4 +1,4 @@
-"""The attention function that stock models call. A forward pass brings its own plan of who sees whom."""
+"""Forward passes that bring their own plan of who sees whom, and the attention function that follows it."""
 
 from collections.abc import Callable
 from typing import Any

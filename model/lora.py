@@ -61,7 +61,7 @@ def project(rows: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
 
 
 def gated_projection(gate: Tensor, rows: Tensor, layer: nn.Module) -> Tensor:
-    """`layer(silu(gate) * rows)`. The backward pass finds that input again, which saves a third of a model's memory."""
+    """`layer(silu(gate) * rows)`. The backward pass finds that input again, which saves a third of the activations."""
     factors = plain_factors(layer)
     output: Any = _GatedProduct.apply(gate, rows, *factors) if factors else layer(nn.functional.silu(gate) * rows)
     return output
@@ -119,11 +119,10 @@ def _backward(
     ups, weights = matrices[: len(gradients)], matrices[len(gradients) :]
     by_low_ranks = torch.cat([by @ (up * scale) for by, up, scale in zip(gradients, ups, ctx.scales, strict=True)], 1)
     by_downs = (rows.T @ by_low_ranks).T.split(ctx.ranks)
+    by_ups = (by.T @ low_rank for by, low_rank in zip(gradients, low_ranks.split(ctx.ranks, 1), strict=True))
     by_factors = [
-        (None, None, by_down, (by.T @ low_rank).mul_(scale), None)
-        for by_down, low_rank, by, scale in zip(
-            by_downs, low_ranks.split(ctx.ranks, 1), gradients, ctx.scales, strict=True
-        )
+        (None, None, by_down, by_up.mul_(scale), None)
+        for by_down, by_up, scale in zip(by_downs, by_ups, ctx.scales, strict=True)
     ]
     by_rows = None
     if by_rows_needed:

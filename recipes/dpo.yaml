@@ -19,6 +19,7 @@ output_dir: runs/dpo
 num_tasks: 6
 num_generations: 4
 batch_size: 4
+# The demo has time for one step. Remove this to train on all the pairs.
 max_steps: 1
 # Keep this low: a wrong episode is mostly right turns, and pushing hard against it unlearns them.
 learning_rate: 3e-5

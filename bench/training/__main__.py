@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -24,6 +24,8 @@ from .work import matrix_rate, needed_flops
 from .workloads import NAMES, Workload, make_workload
 
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+PEERS = ("trl", "swift")
+LONGEST_RETRIED_S = 300
 SHAPES = {
     "qwen2.5-7b": {"hidden_size": 3584, "intermediate_size": 18944, "layers": 28, "heads": 28, "key_heads": 4},
     "qwen2.5-14b": {"hidden_size": 5120, "intermediate_size": 13824, "layers": 48, "heads": 40, "key_heads": 8},
@@ -51,7 +53,7 @@ class Timing:
 
 
 def variants(system: str, device: str, stage: str) -> list[Variant]:
-    """The settings worth trying. A peer is timed with whichever is fastest."""
+    """The settings worth trying, the likeliest first."""
     if system in ("tooltune", "unshared"):
         return [Variant("tooltune", {"share_prefixes": system == "tooltune"})]
     if system == "swift" and stage == "grpo":
@@ -59,7 +61,7 @@ def variants(system: str, device: str, stage: str) -> list[Variant]:
     if device == "cuda":
         recomputing = [{"activation_checkpointing": True, "per_device_train_batch_size": size} for size in (1, 4)]
         return [Variant(system, options) for options in [{}, *(recomputing if system == "trl" else [])]]
-    return [Variant(system), Variant(system, environment=KEEP_FREED_MEMORY)]
+    return [Variant(system, environment=KEEP_FREED_MEMORY), Variant(system)]
 
 
 def measure(job: Job, variant: Variant) -> dict[str, Any] | None:
@@ -95,6 +97,26 @@ def fastest(job: Job, candidates: list[Variant], scale: float) -> Timing | None:
     return min(timings, key=lambda timing: timing.seconds, default=None)
 
 
+def time_systems(systems: Sequence[str], workload: Workload, sample: Workload, job: Job) -> dict[str, Timing | None]:
+    """On a CPU, a peer's other settings are tried only if it is the faster peer, and is timed on a sample or is quick."""
+
+    def timed(system: str, candidates: list[Variant]) -> Timing | None:
+        batch = workload if system == "tooltune" else sample
+        scale = workload.tokens / batch.tokens
+        # Scaling would multiply the cost of a first step.
+        steps = {"least_steps": 1 if batch is workload else 2}
+        return fastest(replace(job, rows=batch.rows, recipe=batch.recipe, **steps), candidates, scale)
+
+    settings = {system: variants(system, job.device, job.stage) for system in systems}
+    first = 1 if job.device == "cpu" else None
+    timings = {system: timed(system, settings[system][:first]) for system in systems}
+    if first and (peers := {peer: timing for peer in PEERS if (timing := timings.get(peer))}):
+        peer, best = min(peers.items(), key=lambda pair: pair[1].seconds)
+        other = timed(peer, settings[peer][first:]) if best.scaled or best.seconds < LONGEST_RETRIED_S else None
+        timings[peer] = other if other and other.seconds < best.seconds else best
+    return timings
+
+
 def shaped_model(name: str, corpus: Path, folder: Path) -> str:
     """A folder with Qwen2.5's tokenizer and a config. The runners fill it with random weights."""
     shape = SHAPES[name]
@@ -116,7 +138,7 @@ def table_row(name: str, workload: Workload, timings: dict[str, Timing | None], 
     cells += [str(timing or "not run") for timing in timings.values()]
     ours, peers = (
         timings.get("tooltune"),
-        [timing.seconds for peer in ("trl", "swift") if (timing := timings.get(peer))],
+        [timing.seconds for peer in PEERS if (timing := timings.get(peer))],
     )
     cells.append(f"{min(peers) / ours.seconds:.1f}x" if ours and peers else "")
     cells.append(f"{full_rate_s / ours.seconds:.0%}" if ours else "")
@@ -155,7 +177,7 @@ def main(
         max_length: Longer rows lose their last turns.
         rank: Of the LoRA adapter, which is on every linear layer.
         repeats: Timed steps, after one to warm up.
-        seconds: A system starts no more steps on a workload after this long. A first step so long is itself timed.
+        seconds: A system starts no more steps on a workload after this long. A whole first step so long is itself timed.
         sample_tokens: On a CPU, the systems that take one row a pass are timed on about this many tokens' worth of the
             rows. Their time is scaled to the whole step and marked with ~. Zero times whole steps.
         corpus: The folder of public data sets.
@@ -172,21 +194,11 @@ def main(
         chat = ChatFormat.load(model, "mirau")
         lora = {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": 0.0, "target_modules": "all-linear"}
         setting = (model, device.type, str(dtype).removeprefix("torch."), lora, 1 + repeats, seconds)
-        settled: dict[str, Variant] = {}
         for name in workloads:
             workload = make_workload(name, corpus, chat, rows, max_length, folder)
             sample = workload.sample(sample_tokens) if sample_tokens and device.type == "cpu" else workload
-            timings = {}
-            for system in systems:
-                batch = workload if system == "tooltune" else sample
-                job = Job(batch.stage, *setting, str(folder / "job"), batch.rows, batch.recipe)
-                candidates = [
-                    each for each in variants(system, device.type, job.stage) if settled.get(system, each) == each
-                ]
-                timings[system] = timing = fastest(job, candidates, workload.tokens / batch.tokens)
-                # The first workload decides the allocator setting.
-                if timing and device.type == "cpu":
-                    settled[system] = timing.variant
+            job = Job(workload.stage, *setting, str(folder / "job"), workload.rows, workload.recipe)
+            timings = time_systems(systems, workload, sample, job)
             ideal_s = needed_flops(workload, AutoConfig.from_pretrained(model)) / rate
             print(table_row(name, workload, timings, ideal_s), flush=True)
             # Each system samples its own episodes.

@@ -25,18 +25,19 @@ class Job:
     lora: dict[str, Any]
     steps: int
     seconds: float
-    """No step but the first starts once the steps have taken this long."""
+    """After `least_steps`, no step starts once the steps have taken this long."""
     folder: str
     rows: list[dict[str, Any]]
     """The batch as token ids. Every step trains on this one batch."""
     recipe: dict[str, Any]
     """What makes tooltune read the same batch from its file."""
     options: dict[str, Any] = field(default_factory=dict)
+    least_steps: int = 1
 
 
 class StepTimer(TrainerCallback):
-    def __init__(self, budget_s: float) -> None:
-        self._budget_s = budget_s
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self.seconds: list[float] = []
         self.losses: list[float] = []
 
@@ -45,7 +46,9 @@ class StepTimer(TrainerCallback):
 
     def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
         self.seconds.append(_now() - self._started)
-        control.should_training_stop |= sum(self.seconds) >= self._budget_s
+        control.should_training_stop |= (
+            len(self.seconds) >= self._job.least_steps and sum(self.seconds) >= self._job.seconds
+        )
 
     def on_log(self, *_: Any, **named: Any) -> None:
         self.losses += [named["logs"]["loss"]] if "loss" in named["logs"] else []
@@ -61,7 +64,7 @@ def run(train: Callable[[Job, StepTimer], None]) -> None:
     """Run the job that the command line names, and write the result beside it."""
     file = Path(sys.argv[1])
     job = Job(**json.loads(file.read_text()))
-    timer = StepTimer(job.seconds)
+    timer = StepTimer(job)
     if Path(job.model).is_dir() and not any(Path(job.model).glob("*.safetensors")):
         _load_random_weights(job)
     train(job, timer)
