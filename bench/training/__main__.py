@@ -98,7 +98,7 @@ def fastest(job: Job, candidates: list[Variant], scale: float) -> Timing | None:
 
 
 def time_systems(systems: Sequence[str], workload: Workload, sample: Workload, job: Job) -> dict[str, Timing | None]:
-    """On a CPU, a peer's other settings are tried only if it is the faster peer, and is timed on a sample or is quick."""
+    """On a CPU, only the faster peer gets its other settings, and not where that takes a long whole step."""
 
     def timed(system: str, candidates: list[Variant]) -> Timing | None:
         batch = workload if system == "tooltune" else sample
@@ -177,7 +177,7 @@ def main(
         max_length: Longer rows lose their last turns.
         rank: Of the LoRA adapter, which is on every linear layer.
         repeats: Timed steps, after one to warm up.
-        seconds: A system starts no more steps on a workload after this long. A whole first step so long is itself timed.
+        seconds: A system starts no more steps after this long. A whole first step so long is itself timed.
         sample_tokens: On a CPU, the systems that take one row a pass are timed on about this many tokens' worth of the
             rows. Their time is scaled to the whole step and marked with ~. Zero times whole steps.
         corpus: The folder of public data sets.
