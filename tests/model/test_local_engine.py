@@ -134,3 +134,22 @@ def test_guessing_ahead_saves_passes_and_changes_nothing(temperature, monkeypatc
         assert fast.ids == plain.ids
         np.testing.assert_allclose(fast.logprobs, plain.logprobs, atol=1e-3)
     assert passes_with_guesses < 0.8 * len(passes)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "mixed_sliding"])
+def test_a_large_batch_guesses_after_a_prompt_of_several_passes(architecture):
+    engine, stock = engine_for(architecture), adapted_model(architecture)
+    context = np.random.default_rng(0).integers(3, 512, 1300).tolist()
+    requests = [([*context, *[3 + n] * (1 + n % 7)], Sampling(12, temperature=0)) for n in range(70)]
+    first, passes = generate(engine, *requests), engine._decoder._cache._step
+    for _ in range(8):
+        generate(engine, *requests)
+    asyncio.run(engine.update(1, print))
+    before = engine._decoder._cache._step
+    guessed = generate(engine, *requests)
+    assert engine._decoder._cache._step - before < 0.8 * passes
+    assert [completion.ids for completion in guessed] == [completion.ids for completion in first]
+    for (prompt, _), completion in list(zip(requests, guessed, strict=True))[::10]:
+        with torch.no_grad():
+            expected = plain_logprobs(stock, prompt + completion.ids)[len(prompt) - 1 :]
+        np.testing.assert_allclose(completion.logprobs, expected.cpu(), atol=1e-4)
