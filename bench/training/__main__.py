@@ -42,7 +42,6 @@ class Variant:
 
 @dataclass(frozen=True)
 class Timing:
-    variant: Variant
     seconds: float
     peak_bytes: int
     scaled: bool
@@ -85,7 +84,6 @@ def measure(job: Job, variant: Variant) -> dict[str, Any] | None:
 def fastest(job: Job, candidates: list[Variant], scale: float) -> Timing | None:
     timings = [
         Timing(
-            variant,
             scale * median(result["seconds"][1:] or result["seconds"]),
             result["peak_bytes"],
             scale != 1,
