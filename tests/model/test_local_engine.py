@@ -64,7 +64,9 @@ def test_a_seed_gives_the_same_tokens_in_any_batch():
     assert together[5].ids == alone.ids != together[4].ids
 
 
-def test_after_an_update_a_cached_prompt_gives_what_a_fresh_engine_gives():
+def test_after_an_update_a_cached_prompt_gives_what_a_fresh_engine_gives(monkeypatch):
+    # Only the used engine would guess, and a pass of another size rounds differently.
+    monkeypatch.setattr(local, "LONGEST_DRAFT", 0)
     model = as_tree_model(adapted_model("llama"))
     engine, request = LocalEngine(model), (PROMPT, Sampling(8, temperature=0))
     (before,) = generate(engine, request)
@@ -73,7 +75,7 @@ def test_after_an_update_a_cached_prompt_gives_what_a_fresh_engine_gives():
             weight.mul_(1.5 if weight.requires_grad else 1)
     asyncio.run(engine.update(1, print))
     (after,), (fresh,) = generate(engine, request), generate(LocalEngine(model), request)
-    assert after.logprobs == pytest.approx(fresh.logprobs, abs=1e-5)
+    assert after.logprobs == fresh.logprobs
     assert after.logprobs != pytest.approx(before.logprobs, abs=1e-2)
     assert (before.policy_version, after.policy_version) == (0, 1)
 
